@@ -20,8 +20,8 @@ from bench import load, servers
 from bench.load import BATCH, PREFILL, SMALL, WARM_UP, LoadError, Prompts, Workload
 from bench.parts import run_parts
 from bench.report import spread, table
-from ipc.curve import new_key
-from ipc.settings import TOKENS_PER_BLOCK
+from tailrace.ipc.curve import new_key
+from tailrace.ipc.settings import TOKENS_PER_BLOCK
 
 NUM_TOP = 5
 

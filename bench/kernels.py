@@ -13,8 +13,8 @@ from pathlib import Path
 import torch
 from huggingface_hub import snapshot_download
 
-from engine.kernels import TOKENS_PER_BLOCK, Backend, PagedBatch, select_backend
-from engine.models import Model, SingleRank, load_model
+from tailrace.engine.kernels import TOKENS_PER_BLOCK, Backend, PagedBatch, select_backend
+from tailrace.engine.models import Model, SingleRank, load_model
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_CONTEXT = 4096

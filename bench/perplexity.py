@@ -12,8 +12,8 @@ import torch
 from tokenizers import Tokenizer
 
 from bench.kernels import SMALL, model_folder, paged_batch
-from engine.kernels import Backend, select_backend
-from engine.models import SingleRank, load_model
+from tailrace.engine.kernels import Backend, select_backend
+from tailrace.engine.models import SingleRank, load_model
 
 WINDOW = 512
 

@@ -9,8 +9,8 @@ import zmq
 from msgspec import Raw
 
 from bench.load import Json, LoadError
-from ipc import client
-from ipc.codec import Decoder, encode
+from tailrace.ipc import client
+from tailrace.ipc.codec import Decoder, encode
 
 SILENCE_MS = 60_000
 

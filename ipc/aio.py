@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 import zmq
 
-from ipc.sockets import Link
+from tailrace.ipc.sockets import Link
 
 M = TypeVar("M")
 

@@ -12,8 +12,8 @@ from typing import NoReturn
 
 from setproctitle import setproctitle
 
-from ipc.control import HEARTBEAT_SECONDS, CannotStart, Heartbeat, Ready, Start
-from ipc.pipe import Pipe, PipeClosedError
+from tailrace.ipc.control import HEARTBEAT_SECONDS, CannotStart, Heartbeat, Ready, Start
+from tailrace.ipc.pipe import Pipe, PipeClosedError
 
 log = logging.getLogger(__name__)
 LAUNCHERS_SIGNALS = (signal.SIGINT, signal.SIGTERM)  # sent to a whole group, they are the launcher's to act on
@@ -51,7 +51,7 @@ def take_standard_input() -> socket.socket:
 
 def start_logging(name: str, level: str) -> None:
     logging.basicConfig(format=f"%(asctime)s %(levelname)s {name}: %(message)s", datefmt="%H:%M:%S")
-    for package in ("__main__", "engine", "ipc", "tailrace", "workers"):
+    for package in ("__main__", "tailrace"):
         logging.getLogger(package).setLevel(level.upper())
 
 

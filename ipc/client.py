@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Raw, Struct
 
-from ipc.cache import CacheQuery, CacheReply
-from ipc.status import Status
+from tailrace.ipc.cache import CacheQuery, CacheReply
+from tailrace.ipc.status import Status
 
 VERSION = 1
 HEARTBEAT_SECONDS = 1.0  # a client with an open request hears from the router at least this often

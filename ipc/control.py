@@ -4,9 +4,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from ipc.model import ModelInfo
-from ipc.settings import Settings
-from ipc.status import Process, Role
+from tailrace.ipc.model import ModelInfo
+from tailrace.ipc.settings import Settings
+from tailrace.ipc.status import Process, Role
 
 HEARTBEAT_SECONDS = 1.0
 

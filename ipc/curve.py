@@ -8,7 +8,7 @@ from pathlib import Path
 
 import zmq
 
-from ipc.control import Address
+from tailrace.ipc.control import Address
 
 log = logging.getLogger(__name__)
 

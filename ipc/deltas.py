@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from ipc.generation import Logprob
+from tailrace.ipc.generation import Logprob
 
 
 class Begun(Struct, tag="start"):

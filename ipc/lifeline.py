@@ -14,9 +14,9 @@ import time
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from ipc.control import Address
-from ipc.curve import KEY_VARIABLE
-from ipc.hostnames import split_url
+from tailrace.ipc.control import Address
+from tailrace.ipc.curve import KEY_VARIABLE
+from tailrace.ipc.hostnames import split_url
 
 SILENCE_SECONDS = 5.0  # a peer that answers nothing for this long is gone
 CUT_OFF_STATUS = 75  # of a process that left because a vital connection dropped

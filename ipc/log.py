@@ -6,9 +6,9 @@ Every worker that a request is given to reads the same events in the same order.
 
 from msgspec import Struct
 
-from ipc.cache import CacheQuery, CacheReply
-from ipc.generation import Failure, Finish, Logprob, Prompt, Sampling
-from ipc.status import SchedulerStatus
+from tailrace.ipc.cache import CacheQuery, CacheReply
+from tailrace.ipc.generation import Failure, Finish, Logprob, Prompt, Sampling
+from tailrace.ipc.status import SchedulerStatus
 
 
 class _Event(Struct, array_like=True, gc=False):

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from ipc.control import Control, Start
+from tailrace.ipc.control import Control, Start
 
 PULSE_SECONDS = 0.2
 

@@ -5,8 +5,8 @@ import socket
 import struct
 from collections.abc import Iterator
 
-from ipc.codec import Decoder, encode
-from ipc.control import Control
+from tailrace.ipc.codec import Decoder, encode
+from tailrace.ipc.control import Control
 
 _LENGTH = struct.Struct("<I")
 _decoder: Decoder[Control] = Decoder(Control)

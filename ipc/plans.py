@@ -7,9 +7,9 @@ A plan never repeats tokens that the ranks sampled, so it can be sent while the 
 
 from msgspec import Struct
 
-from ipc import handover
-from ipc.generation import Grammar, Image, Logprob, Sampling
-from ipc.settings import TOKENS_PER_BLOCK
+from tailrace.ipc import handover
+from tailrace.ipc.generation import Grammar, Image, Logprob, Sampling
+from tailrace.ipc.settings import TOKENS_PER_BLOCK
 
 
 def blocks_for(num_tokens: int) -> int:

@@ -2,7 +2,7 @@
 
 from msgspec import Raw, Struct
 
-from ipc.client import End, Head
+from tailrace.ipc.client import End, Head
 
 
 class _Message(Struct, tag=True, array_like=True):

@@ -12,10 +12,10 @@ from typing import Any, Generic, TypeVar
 
 import zmq
 
-from ipc import curve
-from ipc.codec import Decoder, UndecodableError, encode
-from ipc.control import Address
-from ipc.lifeline import SILENCE_SECONDS, Lifeline
+from tailrace.ipc import curve
+from tailrace.ipc.codec import Decoder, UndecodableError, encode
+from tailrace.ipc.control import Address
+from tailrace.ipc.lifeline import SILENCE_SECONDS, Lifeline
 
 log = logging.getLogger(__name__)
 M = TypeVar("M")

@@ -4,8 +4,6 @@ Each name is imported on first use, so that a worker pays for the plugin types a
 """
 
 import importlib
-import importlib.util
-import os
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -76,15 +74,5 @@ def _load(name: str) -> object:
     return value
 
 
-def _check_ipc_is_ours() -> None:
-    """It is the one other top-level package that a user's own process imports."""
-    spec = importlib.util.find_spec("ipc")
-    ours = os.path.join(os.path.dirname(os.path.dirname(os.path.realpath(__file__))), "ipc", "__init__.py")
-    if spec is not None and os.path.realpath(spec.origin or "") != ours:
-        place = spec.origin or next(iter(spec.submodule_search_locations or ()), "another module")
-        raise ImportError(f"{place} hides the `ipc` package that Tailrace installs and needs; give yours another name")
-
-
-_check_ipc_is_ours()
 if not TYPE_CHECKING:  # so that a type checker still reports a misspelt name
     __getattr__ = _load

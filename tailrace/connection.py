@@ -7,14 +7,14 @@ from typing import Any, Protocol
 
 from msgspec import Raw
 
-from ipc import client
-from ipc.aio import LoopLink
-from ipc.cache import CacheQuery, CacheReply
-from ipc.client import Error, Health
-from ipc.codec import encode
-from ipc.control import Address
-from ipc.sockets import Link
-from ipc.status import Status
+from tailrace.ipc import client
+from tailrace.ipc.aio import LoopLink
+from tailrace.ipc.cache import CacheQuery, CacheReply
+from tailrace.ipc.client import Error, Health
+from tailrace.ipc.codec import encode
+from tailrace.ipc.control import Address
+from tailrace.ipc.sockets import Link
+from tailrace.ipc.status import Status
 
 log = logging.getLogger(__name__)
 

@@ -14,24 +14,24 @@ from functools import cache, partial
 from msgspec import Raw
 from msgspec.structs import replace
 
-from engine.replay.player import Player
-from engine.scheduler import core as scheduler_core
-from engine.scheduler.handover.desk import OtherEngines
-from ipc import client, control, log, plans, pool
-from ipc.blame import NOTE_BYTES
-from ipc.codec import Decoder, encode
-from ipc.handover import FromHandover
-from ipc.settings import Settings
-from ipc.sockets import Sent
+from tailrace.engine.replay.player import Player
+from tailrace.engine.scheduler import core as scheduler_core
+from tailrace.engine.scheduler.handover.desk import OtherEngines
+from tailrace.ipc import client, control, log, plans, pool
+from tailrace.ipc.blame import NOTE_BYTES
+from tailrace.ipc.codec import Decoder, encode
+from tailrace.ipc.handover import FromHandover
+from tailrace.ipc.settings import Settings
+from tailrace.ipc.sockets import Sent
 from tailrace.launcher.model import resolve_model
+from tailrace.workers.job import Context
+from tailrace.workers.outbox import Outbox
+from tailrace.workers.registry import Registry
+from tailrace.workers.router import core as router_core
+from tailrace.workers.routes import check_settings
+from tailrace.workers.text.tokenizer import Tokenizer
+from tailrace.workers.worker import Worker
 from tests.servers import SMALL, model_folder
-from workers.job import Context
-from workers.outbox import Outbox
-from workers.registry import Registry
-from workers.router import core as router_core
-from workers.routes import check_settings
-from workers.text.tokenizer import Tokenizer
-from workers.worker import Worker
 
 _decoder = cache(Decoder)
 _tokenizer = cache(Tokenizer)

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from ipc.plans import Capacity
 from tailrace import Formatter
+from tailrace.ipc.plans import Capacity
 from tests.rig import Rig
 from tests.servers import model_folder
 from tests.toy_rank import ToyRank
@@ -41,7 +41,7 @@ class Awaiting(Formatter):
 
 
 def test_thousands_of_requests_of_every_fate_leave_nothing_and_evict_no_live_one(caplog):
-    caplog.set_level("CRITICAL", "workers")
+    caplog.set_level("CRITICAL", "tailrace.workers")
     rig = Rig([[[300]] * 8000], plugins=[Failing], workers=2, max_queued_requests=0)
     live = rig.submit(COMPLETIONS, ENDLESS | {"max_tokens": 600})
     fates = [{"max_tokens": 2}, {"max_tokens": 2, "stop": "om"}, {"output_formatter": "failing"}, {"top_p": 7}, {}]
@@ -120,9 +120,9 @@ def test_every_eos_id_of_the_generation_config_stops_unless_it_is_early_or_ignor
 def test_no_eos_id_is_drawn_before_min_tokens():
     import torch
 
-    from engine.executor.sampling.sampler import Sampler
-    from engine.executor.sequence import Row, Sequence
-    from engine.kernels import select_backend
+    from tailrace.engine.executor.sampling.sampler import Sampler
+    from tailrace.engine.executor.sequence import Row, Sequence
+    from tailrace.engine.kernels import select_backend
     from tests.engine.executor.rig import new_sequence
 
     sampler, rows = Sampler(select_backend("plain", num_threads=1), [0, 1, 2], reports_processed=False), []

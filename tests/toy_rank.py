@@ -4,10 +4,10 @@ import random
 from collections import Counter
 from dataclasses import dataclass, field
 
-from ipc.generation import Logprob
-from ipc.handover import EndWrite, Piece, RankDone, WritePiece
-from ipc.plans import NewSequence, StepResult
-from ipc.settings import TOKENS_PER_BLOCK
+from tailrace.ipc.generation import Logprob
+from tailrace.ipc.handover import EndWrite, Piece, RankDone, WritePiece
+from tailrace.ipc.plans import NewSequence, StepResult
+from tailrace.ipc.settings import TOKENS_PER_BLOCK
 
 EOS = 2
 VOCABULARY = [EOS, *range(260, 330), 187, 249, 116, 227]  # words, and the four bytes of an emoji

@@ -9,16 +9,16 @@ from collections.abc import Callable
 import uvloop
 from msgspec.structs import replace
 
-from ipc import blame, child, log, pool
-from ipc.aio import LoopLink
-from ipc.control import HEARTBEAT_SECONDS, Register, Registered, Start
-from ipc.sockets import Link, Waiter
-from workers.job import Context
-from workers.outbox import Outbox
-from workers.registry import load_plugins
-from workers.routes import check_settings
-from workers.text.tokenizer import Tokenizer
-from workers.worker import Worker
+from tailrace.ipc import blame, child, log, pool
+from tailrace.ipc.aio import LoopLink
+from tailrace.ipc.control import HEARTBEAT_SECONDS, Register, Registered, Start
+from tailrace.ipc.sockets import Link, Waiter
+from tailrace.workers.job import Context
+from tailrace.workers.outbox import Outbox
+from tailrace.workers.registry import load_plugins
+from tailrace.workers.routes import check_settings
+from tailrace.workers.text.tokenizer import Tokenizer
+from tailrace.workers.worker import Worker
 
 
 def main(start: Start, launcher: child.Launcher) -> None:

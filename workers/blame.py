@@ -5,7 +5,7 @@ import types
 from collections.abc import Awaitable, Callable, Generator
 from typing import Any, TypeVar
 
-from ipc.blame import NOBODY
+from tailrace.ipc.blame import NOBODY
 
 T = TypeVar("T")
 _ASIDE_SECONDS = 60.0

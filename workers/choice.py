@@ -6,13 +6,13 @@ cuts it, are those of a run with one token a step.
 
 from collections.abc import Callable
 
-from ipc.generation import Finish, Logprob
-from ipc.log import Tokens
+from tailrace.ipc.generation import Finish, Logprob
+from tailrace.ipc.log import Tokens
 from tailrace.plugins.formatter import Delta, Token
-from workers.job import Context, Job
-from workers.text.detokenizer import Detokenizer
-from workers.text.stops import StopMatcher
-from workers.text.tokenizer import Tokenizer
+from tailrace.workers.job import Context, Job
+from tailrace.workers.text.detokenizer import Detokenizer
+from tailrace.workers.text.stops import StopMatcher
+from tailrace.workers.text.tokenizer import Tokenizer
 
 Spell = Callable[[int, str | None, Logprob | None], Token]
 

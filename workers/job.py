@@ -11,17 +11,17 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
-from ipc.client import Error
-from ipc.generation import Prompt, Sampling
-from ipc.model import ModelInfo
-from ipc.pool import Assign
-from ipc.settings import Settings
+from tailrace.ipc.client import Error
+from tailrace.ipc.generation import Prompt, Sampling
+from tailrace.ipc.model import ModelInfo
+from tailrace.ipc.pool import Assign
+from tailrace.ipc.settings import Settings
 from tailrace.plugins.formatter import Delta, Formatter
-from workers.body import read_body
-from workers.text.tokenizer import Tokenizer
+from tailrace.workers.body import read_body
+from tailrace.workers.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from workers.registry import Registry
+    from tailrace.workers.registry import Registry
 
 T = TypeVar("T")
 _MAX_CHARACTERS_A_TOKEN = 128

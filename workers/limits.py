@@ -3,9 +3,9 @@
 import math
 from collections.abc import Collection
 
-from ipc.generation import Prompt, Sampling
-from ipc.model import ModelInfo
-from workers.job import Job
+from tailrace.ipc.generation import Prompt, Sampling
+from tailrace.ipc.model import ModelInfo
+from tailrace.workers.job import Job
 
 MAX_N = 256
 MAX_CHOICES = 4096  # over all the prompts of a request

@@ -3,8 +3,8 @@
 import time
 from collections.abc import Callable
 
-from ipc.client import End, Error, Head
-from ipc.pool import Load, Output
+from tailrace.ipc.client import End, Error, Head
+from tailrace.ipc.pool import Load, Output
 
 _LOAD_SECONDS = 0.1  # responses that don't stream would leave the router without news of the load
 

@@ -16,12 +16,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ipc.control import Register
+from tailrace.ipc.control import Register
 from tailrace.plugins.formatter import Formatter
 from tailrace.plugins.parser import Parser
 from tailrace.plugins.processor import RequestProcessor
-from workers import adapters
-from workers.job import Call, Context
+from tailrace.workers import adapters
+from tailrace.workers.job import Call, Context
 
 ENTRY_POINT_GROUP = "tailrace.plugins"
 
@@ -99,7 +99,7 @@ def _installed() -> dict[str, Callable[[], Any]]:
 
 @cache
 def _of_adapters(name: str) -> list[Callable[..., Any]]:
-    found = pkgutil.iter_modules(adapters.__path__, "workers.adapters.")
+    found = pkgutil.iter_modules(adapters.__path__, "tailrace.workers.adapters.")
     modules = [importlib.import_module(each.name) for each in found]
     return [getattr(module, name) for module in modules if hasattr(module, name)]
 
@@ -129,7 +129,7 @@ def _import(source: str) -> ModuleType:
 def _members(module: ModuleType) -> list[Any]:
     """What the module defines or imports, each once, apart from our own classes and other modules."""
     members = {id(member): member for member in vars(module).values() if callable(member)}
-    return [m for m in members.values() if not str(getattr(m, "__module__", "")).startswith(("tailrace.", "workers."))]
+    return [m for m in members.values() if not str(getattr(m, "__module__", "")).startswith("tailrace.")]
 
 
 def _add_once(table: dict[Any, Any], key: object, value: object) -> None:

@@ -11,14 +11,14 @@ from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from itertools import chain
 
-from ipc.blame import NOBODY
-from ipc.client import Error
-from ipc.log import Event, Failed, Started, StopChoice, Tokens
-from ipc.pool import Assign
-from workers.blame import blamed
-from workers.job import Call, Context, Job
-from workers.outbox import Outbox
-from workers.transcript import Transcript
+from tailrace.ipc.blame import NOBODY
+from tailrace.ipc.client import Error
+from tailrace.ipc.log import Event, Failed, Started, StopChoice, Tokens
+from tailrace.ipc.pool import Assign
+from tailrace.workers.blame import blamed
+from tailrace.workers.job import Call, Context, Job
+from tailrace.workers.outbox import Outbox
+from tailrace.workers.transcript import Transcript
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class Response:
         self._note = note
         self._end = partial(end, self._id)
         self._flush_soon = flush_soon
-        is_ours = type(job.formatter).__module__.startswith("workers.") and not job.runs_user_code
+        is_ours = type(job.formatter).__module__.startswith("tailrace.workers.") and not job.runs_user_code
         self._suspect = NOBODY if is_ours else self._id
         stop_choice = partial(_stop_choice, outbox, self._id)
         self._transcript = Transcript(job, call, context, stop_choice)

@@ -6,11 +6,11 @@ rebuild a stream, and what decides its end: the state of its choices, never a fo
 
 from collections.abc import Callable, Iterator
 
-from ipc.log import Started, Tokens
+from tailrace.ipc.log import Started, Tokens
 from tailrace.plugins.formatter import Delta, RequestInfo, Token, Usage
-from workers.best_of import BestOf
-from workers.choice import Choice, spell_prompt, speller
-from workers.job import Call, Context, Job
+from tailrace.workers.best_of import BestOf
+from tailrace.workers.choice import Choice, spell_prompt, speller
+from tailrace.workers.job import Call, Context, Job
 
 
 class Transcript:

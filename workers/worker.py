@@ -11,16 +11,16 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from ipc.blame import NOBODY
-from ipc.client import Error
-from ipc.log import Events, Submit
-from ipc.pool import Assign, Cancel
-from workers.blame import blamed, blamed_aside
-from workers.job import Call, Context, Job, RefusalError, Reply
-from workers.limits import check_job
-from workers.outbox import Outbox
-from workers.response import Response, describe
-from workers.routes import find_route
+from tailrace.ipc.blame import NOBODY
+from tailrace.ipc.client import Error
+from tailrace.ipc.log import Events, Submit
+from tailrace.ipc.pool import Assign, Cancel
+from tailrace.workers.blame import blamed, blamed_aside
+from tailrace.workers.job import Call, Context, Job, RefusalError, Reply
+from tailrace.workers.limits import check_job
+from tailrace.workers.outbox import Outbox
+from tailrace.workers.response import Response, describe
+from tailrace.workers.routes import find_route
 
 log = logging.getLogger(__name__)
 _MAX_BYTES_ON_LOOP = 8192

@@ -2,15 +2,15 @@
 
 import os
 
-from ipc.child import Launcher, run
-from ipc.control import Start
+from tailrace.ipc.child import Launcher, run
+from tailrace.ipc.control import Start
 
 
 def main(start: Start, launcher: Launcher) -> None:
     # Thread pools that spin after their work would take cores from the kernels and from the other processes.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    from engine.executor.process import be_rank
+    from tailrace.engine.executor.process import be_rank
 
     be_rank(start, launcher)
 

@@ -7,9 +7,9 @@ from itertools import accumulate
 import numpy as np
 from torch import Tensor
 
-from engine.executor.sequence import Row
-from engine.executor.transfer import Staging, upload
-from engine.kernels import TOKENS_PER_BLOCK, PagedBatch
+from tailrace.engine.executor.sequence import Row
+from tailrace.engine.executor.transfer import Staging, upload
+from tailrace.engine.kernels import TOKENS_PER_BLOCK, PagedBatch
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import psutil
 
-from engine.kernels import TOKENS_PER_BLOCK
-from ipc.plans import blocks_for
-from ipc.settings import Settings
+from tailrace.engine.kernels import TOKENS_PER_BLOCK
+from tailrace.ipc.plans import blocks_for
+from tailrace.ipc.settings import Settings
 
 _IDLE_CACHE_BYTES = 96 * 2**20
 _GRAPH_BYTES = 512 * 2**20  # set aside for CUDA graphs, which are captured once the cache exists

@@ -10,17 +10,17 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from engine.executor.batch import drawing_places
-from engine.executor.drafting.drafter import Drafter
-from engine.executor.drafting.speculation import add_drafts
-from engine.executor.images import Images
-from engine.executor.prompt_scores import score_prompts
-from engine.executor.sampling.sampler import Draws, Sampler
-from engine.executor.sequence import Follower, Row, Sequence
-from engine.executor.shard import Shard
-from engine.executor.step import Step
-from engine.executor.transfer import Fence, download
-from ipc.plans import Plan, StepResult
+from tailrace.engine.executor.batch import drawing_places
+from tailrace.engine.executor.drafting.drafter import Drafter
+from tailrace.engine.executor.drafting.speculation import add_drafts
+from tailrace.engine.executor.images import Images
+from tailrace.engine.executor.prompt_scores import score_prompts
+from tailrace.engine.executor.sampling.sampler import Draws, Sampler
+from tailrace.engine.executor.sequence import Follower, Row, Sequence
+from tailrace.engine.executor.shard import Shard
+from tailrace.engine.executor.step import Step
+from tailrace.engine.executor.transfer import Fence, download
+from tailrace.ipc.plans import Plan, StepResult
 
 
 class Executor:

@@ -8,8 +8,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from engine.executor.shard import Shard
-from ipc.handover import FromHandover, Piece, RankDone, ReadBlocks, ToRank, WritePiece
+from tailrace.engine.executor.shard import Shard
+from tailrace.ipc.handover import FromHandover, Piece, RankDone, ReadBlocks, ToRank, WritePiece
 
 _DTYPES = {str(dtype): dtype for dtype in (torch.bfloat16, torch.float16, torch.float32)}
 

@@ -9,11 +9,11 @@ from bisect import bisect_left
 import numpy as np
 from torch import Tensor
 
-from engine.executor.sequence import Row
-from engine.executor.transfer import upload
-from engine.models import Model
-from ipc.generation import Image
-from ipc.plans import NewSequence
+from tailrace.engine.executor.sequence import Row
+from tailrace.engine.executor.transfer import upload
+from tailrace.engine.models import Model
+from tailrace.ipc.generation import Image
+from tailrace.ipc.plans import NewSequence
 
 
 class Images:

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.executor.batch import Inputs, slots_of
-from engine.executor.sequence import Row
-from engine.executor.transfer import upload
-from engine.kernels import TOKENS_PER_BLOCK, PagedBatch
+from tailrace.engine.executor.batch import Inputs, slots_of
+from tailrace.engine.executor.sequence import Row
+from tailrace.engine.executor.transfer import upload
+from tailrace.engine.kernels import TOKENS_PER_BLOCK, PagedBatch
 
 Pass = Callable[[], Tensor]
 Recorder = Callable[[Pass], Pass]  # the result repeats the pass; what it returns is valid until the next one

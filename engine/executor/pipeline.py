@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from engine.executor.executor import Executor
-from engine.executor.step import Step
-from ipc.plans import Plan, StepResult
+from tailrace.engine.executor.executor import Executor
+from tailrace.engine.executor.step import Step
+from tailrace.ipc.plans import Plan, StepResult
 
 
 class Pipeline:

@@ -4,14 +4,14 @@ import gc
 
 import torch
 
-from engine.executor.grammars.compiler import Compiler
-from engine.executor.handover import Handover
-from engine.executor.pipeline import Pipeline
-from engine.executor.startup import load_rank
-from ipc.child import Launcher
-from ipc.control import Progress, Start
-from ipc.plans import CompileGrammar, GrammarCompiled, Plan, RankHello, ToRank
-from ipc.sockets import Link, Waiter
+from tailrace.engine.executor.grammars.compiler import Compiler
+from tailrace.engine.executor.handover import Handover
+from tailrace.engine.executor.pipeline import Pipeline
+from tailrace.engine.executor.startup import load_rank
+from tailrace.ipc.child import Launcher
+from tailrace.ipc.control import Progress, Start
+from tailrace.ipc.plans import CompileGrammar, GrammarCompiled, Plan, RankHello, ToRank
+from tailrace.ipc.sockets import Link, Waiter
 
 
 @torch.inference_mode()

@@ -3,10 +3,10 @@
 import numpy as np
 from torch import Tensor
 
-from engine.executor.sampling.scores import Scores
-from engine.executor.sequence import Row
-from engine.executor.shard import Shard
-from engine.executor.transfer import upload
+from tailrace.engine.executor.sampling.scores import Scores
+from tailrace.engine.executor.sequence import Row
+from tailrace.engine.executor.shard import Shard
+from tailrace.engine.executor.transfer import upload
 
 _LOGITS_AT_ONCE = 2**22
 

@@ -2,14 +2,14 @@
 
 import time
 
-from engine.executor.drafting.drafter import StepCost
-from engine.executor.sampling.sampler import Sampler
-from engine.executor.sequence import Row, Sequence
-from engine.executor.shard import Shard
-from engine.executor.transfer import Fence
-from engine.kernels import TOKENS_PER_BLOCK
-from ipc.generation import Sampling
-from ipc.plans import NewSequence, blocks_for
+from tailrace.engine.executor.drafting.drafter import StepCost
+from tailrace.engine.executor.sampling.sampler import Sampler
+from tailrace.engine.executor.sequence import Row, Sequence
+from tailrace.engine.executor.shard import Shard
+from tailrace.engine.executor.transfer import Fence
+from tailrace.engine.kernels import TOKENS_PER_BLOCK
+from tailrace.ipc.generation import Sampling
+from tailrace.ipc.plans import NewSequence, blocks_for
 
 
 def rehearse_largest_step(

@@ -5,7 +5,7 @@ from array import array
 from dataclasses import dataclass
 from typing import Protocol
 
-from ipc.plans import NewSequence
+from tailrace.ipc.plans import NewSequence
 
 # In place of a token that could not be drawn after a draft. The row stops short of it, since an earlier token may end
 # the choice; if none does, the next step meets the same fault and reports it.

@@ -5,13 +5,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.executor.batch import Inputs, build_inputs, fill_unseen
-from engine.executor.padded import PaddedPasses, Recorder
-from engine.executor.sequence import Row
-from engine.executor.transfer import Staging, upload
-from engine.kernels import Backend
-from engine.models import Model
-from engine.models.group import RankGroup
+from tailrace.engine.executor.batch import Inputs, build_inputs, fill_unseen
+from tailrace.engine.executor.padded import PaddedPasses, Recorder
+from tailrace.engine.executor.sequence import Row
+from tailrace.engine.executor.transfer import Staging, upload
+from tailrace.engine.kernels import Backend
+from tailrace.engine.models import Model
+from tailrace.engine.models.group import RankGroup
 
 
 class Shard:

@@ -6,23 +6,23 @@ from pathlib import Path
 
 import torch
 
-from engine.executor import capacity as sizes
-from engine.executor.drafting.drafter import Drafter
-from engine.executor.drafting.ngram import NgramDrafter
-from engine.executor.drafting.small_model import ModelDrafter
-from engine.executor.drafting.vocabulary import check_same_vocabulary
-from engine.executor.executor import Executor
-from engine.executor.grammars.constraints import Constraints
-from engine.executor.groups.distributed import Meeting
-from engine.executor.padded import GraphRecorder
-from engine.executor.rehearsal import measure_step_cost, rehearse_largest_step
-from engine.executor.sampling.sampler import Sampler
-from engine.executor.shard import Shard
-from engine.kernels import Backend, select_backend, usable_cores
-from engine.models import Model, load_model
-from engine.models.group import RankGroup, SingleRank
-from ipc.control import Start
-from ipc.plans import Capacity, blocks_for
+from tailrace.engine.executor import capacity as sizes
+from tailrace.engine.executor.drafting.drafter import Drafter
+from tailrace.engine.executor.drafting.ngram import NgramDrafter
+from tailrace.engine.executor.drafting.small_model import ModelDrafter
+from tailrace.engine.executor.drafting.vocabulary import check_same_vocabulary
+from tailrace.engine.executor.executor import Executor
+from tailrace.engine.executor.grammars.constraints import Constraints
+from tailrace.engine.executor.groups.distributed import Meeting
+from tailrace.engine.executor.padded import GraphRecorder
+from tailrace.engine.executor.rehearsal import measure_step_cost, rehearse_largest_step
+from tailrace.engine.executor.sampling.sampler import Sampler
+from tailrace.engine.executor.shard import Shard
+from tailrace.engine.kernels import Backend, select_backend, usable_cores
+from tailrace.engine.models import Model, load_model
+from tailrace.engine.models.group import RankGroup, SingleRank
+from tailrace.ipc.control import Start
+from tailrace.ipc.plans import Capacity, blocks_for
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from engine.executor.sampling.sampler import Draws
-from engine.executor.sampling.scores import Scores
-from engine.executor.sequence import Row
-from engine.executor.transfer import Fence
-from ipc.plans import Plan, StepResult
+from tailrace.engine.executor.sampling.sampler import Draws
+from tailrace.engine.executor.sampling.scores import Scores
+from tailrace.engine.executor.sequence import Row
+from tailrace.engine.executor.transfer import Fence
+from tailrace.ipc.plans import Plan, StepResult
 
 
 @dataclass(slots=True)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ipc.settings import TOKENS_PER_BLOCK as TOKENS_PER_BLOCK
+from tailrace.ipc.settings import TOKENS_PER_BLOCK as TOKENS_PER_BLOCK
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.kernels.backend import TOKENS_PER_BLOCK, AttentionSpec, Backend, LayerCache, Matrix, PagedBatch
-from engine.kernels.memory import lazy_zeros
+from tailrace.engine.kernels.backend import TOKENS_PER_BLOCK, AttentionSpec, Backend, LayerCache, Matrix, PagedBatch
+from tailrace.engine.kernels.memory import lazy_zeros
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,12 +4,12 @@ import logging
 
 import torch
 
-from engine.kernels import cuda
-from engine.kernels.backend import Backend
-from engine.kernels.cores import usable_cores
-from engine.kernels.cpu.backend import CpuBackend
-from engine.kernels.cpu.levels import choose_level
-from engine.kernels.plain import PlainBackend
+from tailrace.engine.kernels import cuda
+from tailrace.engine.kernels.backend import Backend
+from tailrace.engine.kernels.cores import usable_cores
+from tailrace.engine.kernels.cpu.backend import CpuBackend
+from tailrace.engine.kernels.cpu.levels import choose_level
+from tailrace.engine.kernels.plain import PlainBackend
 
 logger = logging.getLogger(__name__)
 

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from engine.kernels.backend import AttentionSpec, Backend, LayerCache, Matrix, PagedBatch
-from engine.models.config import DecoderConfig
-from engine.models.group import RankGroup
-from engine.models.mlp import Experts, Mlp
-from engine.models.model import Model
-from engine.models.sharding import HeadShard
+from tailrace.engine.kernels.backend import AttentionSpec, Backend, LayerCache, Matrix, PagedBatch
+from tailrace.engine.models.config import DecoderConfig
+from tailrace.engine.models.group import RankGroup
+from tailrace.engine.models.mlp import Experts, Mlp
+from tailrace.engine.models.model import Model
+from tailrace.engine.models.sharding import HeadShard
 
 
 @dataclass(frozen=True, slots=True)

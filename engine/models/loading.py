@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from engine.kernels.backend import Backend
-from engine.models.config import FAMILIES, architecture, is_native, parse_decoder, read_json
-from engine.models.group import RankGroup
-from engine.models.model import Model
-from engine.models.native import DecoderReader
-from engine.models.weights import Checkpoint, RandomWeights
+from tailrace.engine.kernels.backend import Backend
+from tailrace.engine.models.config import FAMILIES, architecture, is_native, parse_decoder, read_json
+from tailrace.engine.models.group import RankGroup
+from tailrace.engine.models.model import Model
+from tailrace.engine.models.native import DecoderReader
+from tailrace.engine.models.weights import Checkpoint, RandomWeights
 
 
 def load_model(
@@ -35,13 +35,13 @@ def load_model(
 
     # These are imported late because transformers costs seconds and some 100 MB.
     if raw.get("model_type") == "idefics3":
-        from engine.models.vision import load_idefics3
+        from tailrace.engine.models.vision import load_idefics3
 
         return load_idefics3(folder, raw, weights, backend, group, max_model_len, on_progress)
     name = architecture(raw, str(raw.get("model_type")))
     if group.size > 1:
         raise ValueError(f"architecture {name} is not supported on several ranks; these are: {', '.join(FAMILIES)}")
-    from engine.models.generic.loading import load_generic
+    from tailrace.engine.models.generic.loading import load_generic
 
     return load_generic(folder, name, weights, backend, max_model_len, trust_remote_code, on_progress)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from engine.kernels.backend import Backend, Matrix
+from tailrace.engine.kernels.backend import Backend, Matrix
 
 
 @dataclass(frozen=True, slots=True)

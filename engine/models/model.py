@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 
 from torch import Tensor
 
-from engine.kernels.backend import LayerCache, PagedBatch
-from ipc.generation import Image
+from tailrace.engine.kernels.backend import LayerCache, PagedBatch
+from tailrace.ipc.generation import Image
 
 
 class Model(ABC):

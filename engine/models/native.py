@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from engine.kernels.backend import AttentionSpec, Backend, HeadNorm, Matrix
-from engine.models.config import DecoderConfig
-from engine.models.decoder import Decoder, Layer
-from engine.models.group import RankGroup
-from engine.models.mlp import Experts, Mlp
-from engine.models.rotary import rotary_table
-from engine.models.sharding import PREFERRED_MULTIPLE, HeadShard, split, split_heads
-from engine.models.weights import Weights
+from tailrace.engine.kernels.backend import AttentionSpec, Backend, HeadNorm, Matrix
+from tailrace.engine.models.config import DecoderConfig
+from tailrace.engine.models.decoder import Decoder, Layer
+from tailrace.engine.models.group import RankGroup
+from tailrace.engine.models.mlp import Experts, Mlp
+from tailrace.engine.models.rotary import rotary_table
+from tailrace.engine.models.sharding import PREFERRED_MULTIPLE, HeadShard, split, split_heads
+from tailrace.engine.models.weights import Weights
 
 HEAD = "lm_head.weight"
 MLP_NAMES = ("gate_proj", "up_proj", "down_proj")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from engine.kernels.backend import Backend
+from tailrace.engine.kernels.backend import Backend
 
 
 class PackedLinear(nn.Module):

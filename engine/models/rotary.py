@@ -7,7 +7,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from engine.models.config import DecoderConfig
+from tailrace.engine.models.config import DecoderConfig
 
 Kind = Literal["default", "linear", "dynamic", "llama3", "yarn"]
 KINDS = get_args(Kind)

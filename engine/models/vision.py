@@ -16,15 +16,15 @@ from torch import Tensor, nn
 from transformers import Idefics3Config
 from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector, Idefics3VisionTransformer
 
-from engine.kernels.backend import Backend, LayerCache, PagedBatch
-from engine.models.config import FAMILIES, parse_decoder, read_json
-from engine.models.decoder import Decoder
-from engine.models.group import RankGroup
-from engine.models.model import Model
-from engine.models.native import DecoderReader
-from engine.models.packing import pack_module
-from engine.models.weights import Weights
-from ipc.generation import Array, Image
+from tailrace.engine.kernels.backend import Backend, LayerCache, PagedBatch
+from tailrace.engine.models.config import FAMILIES, parse_decoder, read_json
+from tailrace.engine.models.decoder import Decoder
+from tailrace.engine.models.group import RankGroup
+from tailrace.engine.models.model import Model
+from tailrace.engine.models.native import DecoderReader
+from tailrace.engine.models.packing import pack_module
+from tailrace.engine.models.weights import Weights
+from tailrace.ipc.generation import Array, Image
 
 PIXEL_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "uint8": torch.uint8}
 MASK_DTYPES = PIXEL_DTYPES | {"int64": torch.int64, "uint32": torch.uint32}

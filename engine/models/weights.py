@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from engine.models.config import read_json
+from tailrace.engine.models.config import read_json
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 

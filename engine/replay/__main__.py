@@ -3,12 +3,12 @@
 import gc
 import time
 
-from engine.replay.player import Player
-from engine.replay.trace import read_trace
-from ipc import child, plans
-from ipc.control import Start
-from ipc.settings import TOKENS_PER_BLOCK
-from ipc.sockets import Link, Waiter
+from tailrace.engine.replay.player import Player
+from tailrace.engine.replay.trace import read_trace
+from tailrace.ipc import child, plans
+from tailrace.ipc.control import Start
+from tailrace.ipc.settings import TOKENS_PER_BLOCK
+from tailrace.ipc.sockets import Link, Waiter
 
 _ENDLESS = 2**31
 _MAX_IDLE_BLOCKS = 4096

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import repeat
 
-from engine.replay.trace import Steps
-from ipc.generation import Logprob
-from ipc.plans import NewSequence, Plan, StepResult
+from tailrace.engine.replay.trace import Steps
+from tailrace.ipc.generation import Logprob
+from tailrace.ipc.plans import NewSequence, Plan, StepResult
 
 
 @dataclass(slots=True)

@@ -6,8 +6,8 @@ from typing import Annotated
 
 import msgspec
 
-from ipc.log import Event, Tokens
-from ipc.textfile import numbered_lines
+from tailrace.ipc.log import Event, Tokens
+from tailrace.ipc.textfile import numbered_lines
 
 log = logging.getLogger(__name__)
 Steps = list[list[int]]

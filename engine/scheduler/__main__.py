@@ -9,14 +9,14 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from engine.replay.trace import Recorder
-from engine.scheduler.core import Scheduler, Wires
-from engine.scheduler.handover.desk import OtherEngines
-from engine.scheduler.handover.sockets import HandoverSockets
-from ipc import child, control, plans
-from ipc.log import ToScheduler
-from ipc.sockets import Hub, Waiter
-from ipc.status import Totals
+from tailrace.engine.replay.trace import Recorder
+from tailrace.engine.scheduler.core import Scheduler, Wires
+from tailrace.engine.scheduler.handover.desk import OtherEngines
+from tailrace.engine.scheduler.handover.sockets import HandoverSockets
+from tailrace.ipc import child, control, plans
+from tailrace.ipc.log import ToScheduler
+from tailrace.ipc.sockets import Hub, Waiter
+from tailrace.ipc.status import Totals
 
 log = logging.getLogger(__name__)
 _REPORT_SECONDS = 10.0

@@ -9,14 +9,14 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
 from itertools import count
 
-from engine.scheduler.blocks import BlockPool
-from engine.scheduler.latencies import Latencies
-from engine.scheduler.sequence import Request, Sequence
-from ipc.generation import Finish
-from ipc.log import Tokens
-from ipc.plans import Capacity, Plan, StepResult, blocks_for
-from ipc.settings import TOKENS_PER_BLOCK
-from ipc.status import Totals
+from tailrace.engine.scheduler.blocks import BlockPool
+from tailrace.engine.scheduler.latencies import Latencies
+from tailrace.engine.scheduler.sequence import Request, Sequence
+from tailrace.ipc.generation import Finish
+from tailrace.ipc.log import Tokens
+from tailrace.ipc.plans import Capacity, Plan, StepResult, blocks_for
+from tailrace.ipc.settings import TOKENS_PER_BLOCK
+from tailrace.ipc.status import Totals
 
 
 class Batcher:

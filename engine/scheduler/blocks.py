@@ -8,7 +8,7 @@ before new ones, so that a cache's memory is touched only as far as it is needed
 from collections import OrderedDict
 from collections.abc import Iterable
 
-from engine.scheduler.journal import Journal
+from tailrace.engine.scheduler.journal import Journal
 
 
 class BlockPool:

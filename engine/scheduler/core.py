@@ -7,23 +7,23 @@ and then it starts, and its sequences are the batcher's.
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from engine.scheduler.batcher import Batcher
-from engine.scheduler.blocks import BlockPool
-from engine.scheduler.handover.desk import Desk, OtherEngines
-from engine.scheduler.intake import Intake
-from engine.scheduler.journal import Journal
-from engine.scheduler.latencies import Latencies
-from engine.scheduler.logs import Logs
-from engine.scheduler.ranks import Ranks
-from engine.scheduler.sequence import Request
-from engine.scheduler.suspects import Suspects
-from ipc import log, plans
-from ipc.cache import CacheQuery, CacheReply
-from ipc.generation import Failure
-from ipc.handover import FromHandover
-from ipc.model import ModelInfo
-from ipc.settings import TOKENS_PER_BLOCK, Settings
-from ipc.status import BlockCounts, RequestCounts, SchedulerStatus, Totals
+from tailrace.engine.scheduler.batcher import Batcher
+from tailrace.engine.scheduler.blocks import BlockPool
+from tailrace.engine.scheduler.handover.desk import Desk, OtherEngines
+from tailrace.engine.scheduler.intake import Intake
+from tailrace.engine.scheduler.journal import Journal
+from tailrace.engine.scheduler.latencies import Latencies
+from tailrace.engine.scheduler.logs import Logs
+from tailrace.engine.scheduler.ranks import Ranks
+from tailrace.engine.scheduler.sequence import Request
+from tailrace.engine.scheduler.suspects import Suspects
+from tailrace.ipc import log, plans
+from tailrace.ipc.cache import CacheQuery, CacheReply
+from tailrace.ipc.generation import Failure
+from tailrace.ipc.handover import FromHandover
+from tailrace.ipc.model import ModelInfo
+from tailrace.ipc.settings import TOKENS_PER_BLOCK, Settings
+from tailrace.ipc.status import BlockCounts, RequestCounts, SchedulerStatus, Totals
 
 _CRASHED = Failure(500, "the model's processes crashed three times while running this request")
 

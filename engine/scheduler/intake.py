@@ -2,10 +2,10 @@
 
 from hashlib import sha256
 
-from engine.scheduler.sequence import Request, Sequence
-from ipc.generation import Finish
-from ipc.log import Event, Submit
-from ipc.model import ModelInfo
+from tailrace.engine.scheduler.sequence import Request, Sequence
+from tailrace.ipc.generation import Finish
+from tailrace.ipc.log import Event, Submit
+from tailrace.ipc.model import ModelInfo
 
 
 class Intake:

@@ -3,7 +3,7 @@
 from collections import deque
 from itertools import islice
 
-from ipc.cache import Change, Cleared, Removed, Stored
+from tailrace.ipc.cache import Change, Cleared, Removed, Stored
 
 _MAX_CHANGES = 16384
 

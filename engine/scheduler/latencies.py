@@ -4,8 +4,8 @@ from bisect import bisect_left
 from collections import Counter
 from operator import attrgetter
 
-from engine.scheduler.sequence import Sequence
-from ipc.status import LATENCY_BOUNDS, Histogram
+from tailrace.engine.scheduler.sequence import Sequence
+from tailrace.ipc.status import LATENCY_BOUNDS, Histogram
 
 _last_token_at = attrgetter("last_token_at")
 

@@ -7,8 +7,8 @@ its admission, or after its release. Request ids only rise, which tells the two 
 from collections import defaultdict
 from collections.abc import Iterator
 
-from engine.scheduler.sequence import Request
-from ipc.log import Event, Events, Submit
+from tailrace.engine.scheduler.sequence import Request
+from tailrace.ipc.log import Event, Events, Submit
 
 
 class Logs:

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from ipc.codec import encode
-from ipc.plans import Capacity, RankHello, ToRank
+from tailrace.ipc.codec import encode
+from tailrace.ipc.plans import Capacity, RankHello, ToRank
 
 
 class Ranks:

@@ -4,12 +4,12 @@ from array import array
 from dataclasses import dataclass, field
 from hashlib import sha256
 
-from engine.scheduler.blocks import BlockPool
-from ipc.cache import Stored
-from ipc.generation import Finish, Logprob, Prompt
-from ipc.log import Event, Submit, Tokens
-from ipc.plans import NewSequence
-from ipc.settings import TOKENS_PER_BLOCK
+from tailrace.engine.scheduler.blocks import BlockPool
+from tailrace.ipc.cache import Stored
+from tailrace.ipc.generation import Finish, Logprob, Prompt
+from tailrace.ipc.log import Event, Submit, Tokens
+from tailrace.ipc.plans import NewSequence
+from tailrace.ipc.settings import TOKENS_PER_BLOCK
 
 
 @dataclass(eq=False, slots=True)

@@ -6,7 +6,7 @@ alone: one that gets past the point where it stood is cleared, and one under whi
 
 from collections.abc import Iterable
 
-from engine.scheduler.sequence import Request
+from tailrace.engine.scheduler.sequence import Request
 
 _CRASHES_TO_SUSPECT = 2
 _EVENTS_TO_CLEAR = 4  # for each of its unfinished choices

@@ -4,14 +4,14 @@ import os
 from functools import partial
 from typing import Any
 
-from ipc.client import ToClient
-from ipc.control import Address
-from ipc.curve import read_key
-from ipc.sockets import Link
 from tailrace.api.calls import Calls
 from tailrace.api.postprocessors import UnreachableError
 from tailrace.api.session import Session
 from tailrace.errors import EngineError
+from tailrace.ipc.client import ToClient
+from tailrace.ipc.control import Address
+from tailrace.ipc.curve import read_key
+from tailrace.ipc.sockets import Link
 
 KeyFile = str | os.PathLike[str] | None
 

@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from ipc.client import Error
 from tailrace.errors import exception_for
+from tailrace.ipc.client import Error
 
 Waiter = Callable[[], object] | asyncio.Future[None]
 

@@ -7,12 +7,12 @@ import threading
 from functools import cached_property
 from typing import Any
 
-from ipc.control import Register
 from tailrace.api.calls import Calls
 from tailrace.api.llm_arguments import read_arguments
 from tailrace.api.owned import OwnedEngine
 from tailrace.api.postprocessors import UnreachableError
 from tailrace.errors import EngineError
+from tailrace.ipc.control import Register
 
 
 class LLM(Calls):
@@ -27,7 +27,7 @@ class LLM(Calls):
         **settings: Any,
     ) -> None:
         """`settings` are TensorRT-LLM's arguments, or the flags of `tailrace serve` with underscores."""
-        if getattr(sys.modules["__main__"].__spec__, "name", None) == "workers.__main__":
+        if getattr(sys.modules["__main__"].__spec__, "name", None) == "tailrace.workers.__main__":
             raise EngineError("it builds an LLM when it is imported")
         if not isinstance(stream_interval, int) or stream_interval < 1:
             raise ValueError(f"stream_interval must be at least 1, not {stream_interval!r}")

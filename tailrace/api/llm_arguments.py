@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from ipc.settings import TOKENS_PER_BLOCK, Settings
+from tailrace.ipc.settings import TOKENS_PER_BLOCK, Settings
 
 Json = dict[str, Any]
 

@@ -10,11 +10,11 @@ from contextlib import suppress
 
 import msgspec
 
-from ipc.control import CannotStart, Launch, Launched, Register, Registered
-from ipc.pipe import Pipe, PipeClosedError
-from ipc.settings import Settings
 from tailrace.api.session import Session
 from tailrace.errors import EngineError
+from tailrace.ipc.control import CannotStart, Launch, Launched, Register, Registered
+from tailrace.ipc.pipe import Pipe, PipeClosedError
+from tailrace.ipc.settings import Settings
 from tailrace.launcher.child import start_module
 from tailrace.launcher.hosts import serve_if_not_first
 

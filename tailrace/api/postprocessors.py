@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from ipc.deltas import PostProcessor
+from tailrace.ipc.deltas import PostProcessor
 from tailrace.plugins import trtllm
 from tailrace.plugins.trtllm import ChatPostprocArgs, PostprocArgs, PostprocParams, as_plain
 from tailrace.plugins.trtllm_openai import BUILT_IN

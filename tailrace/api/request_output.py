@@ -12,10 +12,10 @@ from typing import Any, Self
 import msgpack
 import msgspec
 
-from ipc.deltas import Added, Begun, Counted, Postprocessed, Record
 from tailrace.api.sampling import SamplingParams
 from tailrace.api.session import ABORTED, Ticket
 from tailrace.errors import exception_for
+from tailrace.ipc.deltas import Added, Begun, Counted, Postprocessed, Record
 from tailrace.plugins.trtllm import with_attributes
 from tailrace.plugins.trtllm_results import GenerationResultBase
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from ipc.generation import Grammar
+from tailrace.ipc.generation import Grammar
 
 Json = dict[str, Any]
 

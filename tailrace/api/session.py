@@ -14,12 +14,12 @@ from contextlib import suppress
 
 from msgspec import Raw
 
-from ipc.client import Error
-from ipc.codec import encode
-from ipc.control import Address
 from tailrace.api.inbox import Inbox
 from tailrace.api.watch import WatchedConnection
 from tailrace.errors import EngineError
+from tailrace.ipc.client import Error
+from tailrace.ipc.codec import encode
+from tailrace.ipc.control import Address
 
 _RETRY_SECONDS = 0.25
 ABORTED = Error(499, "the request was aborted")

@@ -9,9 +9,9 @@ from collections.abc import Callable
 
 import zmq
 
-from ipc.client import HEARTBEAT_SECONDS
-from ipc.control import Address
 from tailrace.connection import Connection
+from tailrace.ipc.client import HEARTBEAT_SECONDS
+from tailrace.ipc.control import Address
 
 _TICK_SECONDS = HEARTBEAT_SECONDS / 4
 _SILENT_TICKS = 28

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from ipc.textfile import is_text, numbered_lines
+from tailrace.ipc.textfile import is_text, numbered_lines
 
 Json = dict[str, Any]
 

@@ -9,8 +9,8 @@ from typing import Any, BinaryIO
 
 import msgspec
 
-from ipc.client import Error
 from tailrace.batch.items import Item
+from tailrace.ipc.client import Error
 
 _ROW_START = b'{"id":"batch_req_'
 

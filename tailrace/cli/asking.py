@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from ipc.settings import Settings
 from tailrace.cli import foreign
 from tailrace.cli.flags import add_settings, read_settings
 from tailrace.errors import BadRequestError, RequestError
+from tailrace.ipc.settings import Settings
 
 if TYPE_CHECKING:
     from tailrace.api.session import Session

@@ -10,7 +10,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from ipc.status import Status
+from tailrace.ipc.status import Status
 
 _BUSY_SHARE = 0.8
 

@@ -9,10 +9,10 @@ from typing import Any
 import msgspec
 from msgspec import inspect
 
-from ipc.settings import Settings
 from tailrace.cli import foreign
 from tailrace.cli.fields import FIELDS, Field, convert
 from tailrace.cli.sources import from_file, from_lmi_variables, from_variables
+from tailrace.ipc.settings import Settings
 
 _SHORT = {
     "tensor_parallel_size": ["-tp"],

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ipc.textfile import read_text
 from tailrace.cli import foreign
 from tailrace.cli.fields import FIELDS, convert, suggestion
+from tailrace.ipc.textfile import read_text
 
 log = logging.getLogger(__name__)
 Entries = list[tuple[str, Any]]  # not a dict, which would hide a key that is given twice

@@ -2,11 +2,11 @@
 
 import asyncio
 
-from ipc.child import Launcher
-from ipc.client import Error
-from ipc.control import HEARTBEAT_SECONDS, Stop
-from ipc.pipe import PipeClosedError
 from tailrace.connection import Connection
+from tailrace.ipc.child import Launcher
+from tailrace.ipc.client import Error
+from tailrace.ipc.control import HEARTBEAT_SECONDS, Stop
+from tailrace.ipc.pipe import PipeClosedError
 
 _TURN_SECONDS = 0.01
 _LAST_TURNS = 100

@@ -2,8 +2,8 @@
 
 import asyncio
 
-from ipc.client import Error
 from tailrace.connection import Connection
+from tailrace.ipc.client import Error
 
 
 class Stream:

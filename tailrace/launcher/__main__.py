@@ -6,11 +6,11 @@ import os
 import msgspec
 from setproctitle import setproctitle
 
-from ipc.child import start_logging, take_standard_input
-from ipc.control import CannotStart, Launch, Launched, Register
-from ipc.pipe import Pipe, PipeClosedError
-from ipc.settings import Settings
 from tailrace.errors import EngineError
+from tailrace.ipc.child import start_logging, take_standard_input
+from tailrace.ipc.control import CannotStart, Launch, Launched, Register
+from tailrace.ipc.pipe import Pipe, PipeClosedError
+from tailrace.ipc.settings import Settings
 from tailrace.launcher.launch import launch, until_started
 from tailrace.launcher.registrar import Registrar
 

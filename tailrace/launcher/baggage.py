@@ -12,8 +12,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ipc.control import Register, Start
-from ipc.nodes import FilePiece
+from tailrace.ipc.control import Register, Start
+from tailrace.ipc.nodes import FilePiece
 
 _MODEL_FILES = (
     *("config.json", "generation_config.json", "*processor_config.json"),
@@ -21,7 +21,6 @@ _MODEL_FILES = (
     *("chat_template*", "additional_chat_templates/*.jinja"),
 )
 _PIECE_BYTES = 2**18  # pings pass between the pieces, so a slow link is not taken for a cut one
-_OURS = {"engine", "ipc", "tailrace", "workers"}
 _MODULES = "modules"
 
 
@@ -130,7 +129,7 @@ def _imports(path: Path, package: tuple[str, ...]) -> Iterator[str]:
 def _files_of(module: str, folder: Path) -> Iterator[Path]:
     """What importing it from there runs. The last part of the name may be no module, but something inside one."""
     parts = module.split(".")
-    if parts[0] in _OURS or not all(parts):
+    if parts[0] == "tailrace" or not all(parts):
         return
     for depth in range(1, len(parts) + 1):
         stem = folder.joinpath(*parts[:depth])

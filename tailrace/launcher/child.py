@@ -13,13 +13,13 @@ from pathlib import Path
 
 import psutil
 
-from ipc import blame
-from ipc.child import LAUNCHERS_SIGNALS
-from ipc.control import CannotStart, Control, Heartbeat, Ready
-from ipc.lifeline import CUT_OFF_STATUS
-from ipc.pipe import Pipe, PipeClosedError
-from ipc.settings import Settings
-from ipc.status import Role
+from tailrace.ipc import blame
+from tailrace.ipc.child import LAUNCHERS_SIGNALS
+from tailrace.ipc.control import CannotStart, Control, Heartbeat, Ready
+from tailrace.ipc.lifeline import CUT_OFF_STATUS
+from tailrace.ipc.pipe import Pipe, PipeClosedError
+from tailrace.ipc.settings import Settings
+from tailrace.ipc.status import Role
 
 _numbers = itertools.count()
 
@@ -50,7 +50,7 @@ def start_module(
 
 
 def rank_module(settings: Settings) -> str:
-    return "engine.replay" if settings.replay else "engine.executor"
+    return "tailrace.engine.replay" if settings.replay else "tailrace.engine.executor"
 
 
 class Child(ABC):

@@ -8,10 +8,10 @@ from typing import Self
 
 import zmq
 
-from ipc import nodes
-from ipc.control import Address, Start
-from ipc.lifeline import SILENCE_SECONDS
-from ipc.sockets import Hub, Sent
+from tailrace.ipc import nodes
+from tailrace.ipc.control import Address, Start
+from tailrace.ipc.lifeline import SILENCE_SECONDS
+from tailrace.ipc.sockets import Hub, Sent
 from tailrace.launcher.baggage import Baggage
 from tailrace.launcher.hosts import Task
 from tailrace.launcher.offers import objection

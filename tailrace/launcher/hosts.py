@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from ipc.settings import Settings
+from tailrace.ipc.settings import Settings
 
 Variables = Mapping[str, str]
 

@@ -7,8 +7,8 @@ import signal
 from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager
 
-from ipc.control import Start
-from ipc.settings import TOKENS_PER_BLOCK, Settings
+from tailrace.ipc.control import Start
+from tailrace.ipc.settings import TOKENS_PER_BLOCK, Settings
 from tailrace.launcher.cluster import Cluster
 from tailrace.launcher.folder import private_folder
 from tailrace.launcher.hosts import find_task, forget_job

@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ipc.model import ModelInfo
-from ipc.settings import Settings
+from tailrace.ipc.model import ModelInfo
+from tailrace.ipc.settings import Settings
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja"]
 _NOT_OURS = ["*/*", "consolidated*", "trainer_state.json"]  # other runtimes' copies, and logs of training

@@ -18,15 +18,15 @@ import msgspec
 from msgspec.structs import replace
 from setproctitle import setproctitle
 
-from ipc import curve, nodes
-from ipc.child import start_logging
-from ipc.control import Address, Start
-from ipc.hostnames import split_url, tcp_url
-from ipc.lifeline import WrongKeyError
-from ipc.model import ModelInfo
-from ipc.settings import Settings
-from ipc.sockets import Link
 from tailrace.errors import EngineError
+from tailrace.ipc import curve, nodes
+from tailrace.ipc.child import start_logging
+from tailrace.ipc.control import Address, Start
+from tailrace.ipc.hostnames import split_url, tcp_url
+from tailrace.ipc.lifeline import WrongKeyError
+from tailrace.ipc.model import ModelInfo
+from tailrace.ipc.settings import Settings
+from tailrace.ipc.sockets import Link
 from tailrace.launcher.folder import private_folder
 from tailrace.launcher.hosts import Task, find_task, forget_job
 from tailrace.launcher.model import resolve_model

@@ -9,10 +9,10 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from ipc.control import Start
-from ipc.model import ModelInfo
-from ipc.nodes import Offer, OfferRanks, OfferWorkers
-from ipc.settings import Settings
+from tailrace.ipc.control import Start
+from tailrace.ipc.model import ModelInfo
+from tailrace.ipc.nodes import Offer, OfferRanks, OfferWorkers
+from tailrace.ipc.settings import Settings
 from tailrace.launcher.hosts import Task
 
 # A host has its own copy of the model, perhaps elsewhere, and its own cores. All else is as the first host has it.

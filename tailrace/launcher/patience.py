@@ -3,7 +3,7 @@
 Time is counted in the launcher's own ticks, so that suspending the whole engine makes nobody look dead.
 """
 
-from ipc.status import Role
+from tailrace.ipc.status import Role
 from tailrace.launcher.child import Child
 
 _SILENT_TICKS: dict[Role, int] = {"worker": 6, "gateway": 15, "router": 30, "scheduler": 30}

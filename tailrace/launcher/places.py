@@ -8,10 +8,10 @@ from pathlib import Path
 
 from msgspec.structs import asdict
 
-from ipc import curve
-from ipc.control import Address, Addresses
-from ipc.hostnames import is_loopback, numeric_host, split_url, tcp_url
-from ipc.settings import Settings
+from tailrace.ipc import curve
+from tailrace.ipc.control import Address, Addresses
+from tailrace.ipc.hostnames import is_loopback, numeric_host, split_url, tcp_url
+from tailrace.ipc.settings import Settings
 from tailrace.launcher.hosts import Task
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from tqdm.asyncio import tqdm
 
-from ipc.control import Control, Progress
+from tailrace.ipc.control import Control, Progress
 from tailrace.launcher.child import Child
 from tailrace.launcher.supervisor import Observer
 

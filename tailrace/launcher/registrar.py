@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ipc.control import Control, Register, Registered
+from tailrace.ipc.control import Control, Register, Registered
 from tailrace.launcher.child import Child
 from tailrace.launcher.supervisor import Observer, Supervisor
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from ipc import nodes
-from ipc.control import Address, Addresses, Control, Register, Start
-from ipc.status import Role
+from tailrace.ipc import nodes
+from tailrace.ipc.control import Address, Addresses, Control, Register, Start
+from tailrace.ipc.status import Role
 from tailrace.launcher.baggage import Baggage
 from tailrace.launcher.child import Child
 

@@ -19,11 +19,11 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from ipc import control
-from ipc.control import Control, Start
-from ipc.settings import Settings
-from ipc.status import Process, Role
 from tailrace.errors import EngineError
+from tailrace.ipc import control
+from tailrace.ipc.control import Control, Start
+from tailrace.ipc.settings import Settings
+from tailrace.ipc.status import Process, Role
 from tailrace.launcher.backoff import Backoff
 from tailrace.launcher.child import Child, LocalChild, rank_module
 from tailrace.launcher.patience import is_stuck
@@ -77,7 +77,7 @@ class Supervisor:
     def add_workers(self, host: RemoteHost, count: int) -> None:
         slots: Iterator[Slot] = (("worker", index) for index in itertools.count())
         for slot in itertools.islice((slot for slot in slots if slot not in self._modules), count):
-            self._modules[slot], self._hosts[slot] = "workers", host
+            self._modules[slot], self._hosts[slot] = "tailrace.workers", host
             self._fill(slot)
 
     def remove_workers(self, host: RemoteHost) -> None:
@@ -216,9 +216,9 @@ def _modules(settings: Settings, gateways: Sequence[str]) -> dict[Slot, str]:
     """The slowest to start come first."""
     by_role: dict[Role, Sequence[str]] = {
         "rank": [rank_module(settings)] * settings.tensor_parallel_size,
-        "router": ["workers.router"],
-        "scheduler": ["engine.scheduler"],
-        "worker": ["workers"] * max(1, settings.num_postprocess_workers),
+        "router": ["tailrace.workers.router"],
+        "scheduler": ["tailrace.engine.scheduler"],
+        "worker": ["tailrace.workers"] * max(1, settings.num_postprocess_workers),
         "gateway": gateways,
     }
     return {(role, index): module for role, modules in by_role.items() for index, module in enumerate(modules)}

@@ -11,13 +11,13 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ipc import blame, nodes
-from ipc.aio import LoopLink
-from ipc.control import Address, Addresses, Control, Ready, Start
-from ipc.hostnames import split_url, tcp_url
-from ipc.lifeline import CUT_OFF_STATUS
-from ipc.sockets import Link
 from tailrace.errors import EngineError
+from tailrace.ipc import blame, nodes
+from tailrace.ipc.aio import LoopLink
+from tailrace.ipc.control import Address, Addresses, Control, Ready, Start
+from tailrace.ipc.hostnames import split_url, tcp_url
+from tailrace.ipc.lifeline import CUT_OFF_STATUS
+from tailrace.ipc.sockets import Link
 from tailrace.launcher.child import Child, LocalChild, rank_module
 
 log = logging.getLogger(__name__)
@@ -106,7 +106,9 @@ class Visit:
         pool, logs, plans = ([self._reach(each) for each in some] for some in (known.pool, known.logs, known.plans))
         addresses = Addresses(clients=[], pool=pool, logs=logs, plans=plans)
         start = self._terms.localize(replace(start, folder=self._folder, addresses=addresses))
-        child = LocalChild(start.role, start.index, rank_module(start.settings) if start.role == "rank" else "workers")
+        child = LocalChild(
+            start.role, start.index, rank_module(start.settings) if start.role == "rank" else "tailrace.workers"
+        )
         self._children[start.name] = child
         child.send(start)
         child.watch(partial(self._hear, start.name), partial(self._bury, start.name))

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal, Protocol
 
 from msgspec import Struct
 
-from ipc.generation import Logprob
+from tailrace.ipc.generation import Logprob
 
 FinishReason = Literal["stop", "length"]
 Written = str | bytes | None

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from ipc.deltas import CallPiece
+from tailrace.ipc.deltas import CallPiece
 from tailrace.plugins.trtllm import ChatPostprocArgs, CompletionPostprocArgs, Fields, as_plain
 from tailrace.plugins.trtllm_results import CompletionOutput, GenerationResultBase, Logprob
 

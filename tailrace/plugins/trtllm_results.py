@@ -6,8 +6,8 @@ A step costs the same however long the output is: cumulative text is joined only
 from dataclasses import dataclass
 from typing import Any
 
-from ipc import generation
-from ipc.deltas import Added, Begun, CallPiece
+from tailrace.ipc import generation
+from tailrace.ipc.deltas import Added, Begun, CallPiece
 
 
 @dataclass(slots=True)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
-from engine.kernels.plain import PlainBackend
+from tailrace.engine.kernels.plain import PlainBackend
 
 GPU = torch.device("cuda", 0)
 MEMORY = 4 * 2**30
@@ -87,7 +87,7 @@ class PretendGpu(TorchFunctionMode):
         for name, stand_in in stand_ins.items():
             monkeypatch.setattr(torch.cuda, name, stand_in)
         monkeypatch.setattr(torch, "Generator", HostGenerator)
-        monkeypatch.setattr("engine.kernels.cuda.backend.CudaBackend", Kernels)
+        monkeypatch.setattr("tailrace.engine.kernels.cuda.backend.CudaBackend", Kernels)
 
     def __torch_function__(self, function, types, arguments=(), options=None):
         name, options = function.__name__, dict(options or {})

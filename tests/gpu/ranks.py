@@ -7,9 +7,9 @@ import pytest
 import torch
 import transformers
 
-from engine.executor.handover import Handover
-from ipc import handover
-from ipc.generation import Array, Grammar, Image, Prompt
+from tailrace.engine.executor.handover import Handover
+from tailrace.ipc import handover
+from tailrace.ipc.generation import Array, Grammar, Image, Prompt
 from tests.engine.executor.rig import REQUESTS, Engine, tiny_model
 from tests.engine.models.rig import TINY
 

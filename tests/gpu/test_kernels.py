@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from engine.kernels import select_backend
+from tailrace.engine.kernels import select_backend
 from tests.engine.kernels.cuda.agreement import Arithmetic, Sampling
 
 

@@ -1,7 +1,7 @@
 """What a subscriber to KV events hears when it is new, up to date, or far behind."""
 
-from engine.scheduler.journal import Journal
-from ipc.cache import Cleared, Removed, Stored
+from tailrace.engine.scheduler.journal import Journal
+from tailrace.ipc.cache import Cleared, Removed, Stored
 
 HEAD, TAIL = Stored(b"head", None, [1]), Stored(b"tail", b"head", [2])
 

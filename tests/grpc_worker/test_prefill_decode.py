@@ -13,11 +13,11 @@ import transformers
 from smg_grpc_proto import vllm_engine_pb2 as pb
 from tokenizers import Tokenizer
 
-from ipc.control import Address
-from ipc.curve import new_key
-from ipc.handover import Fetch, ToBorrower
-from ipc.lifeline import WrongKeyError
-from ipc.sockets import Hub, Link
+from tailrace.ipc.control import Address
+from tailrace.ipc.curve import new_key
+from tailrace.ipc.handover import Fetch, ToBorrower
+from tailrace.ipc.lifeline import WrongKeyError
+from tailrace.ipc.sockets import Hub, Link
 from tests.grpc_worker.checkpoints import DECODER, ROUNDING, all_logprobs, assert_greedy, save
 from tests.grpc_worker.clients import Engine, engine, gateway, request, scored, streamed_text
 from tests.servers import free_port, model_folder, wait_for

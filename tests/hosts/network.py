@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from ipc.curve import new_key
+from tailrace.ipc.curve import new_key
 from tests.hosts.relay import Relay
 from tests.servers import SMALL, TAILRACE, Server, model_folder
 

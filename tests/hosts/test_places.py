@@ -2,8 +2,8 @@
 
 import pytest
 
-from ipc.control import Address
-from ipc.settings import Settings
+from tailrace.ipc.control import Address
+from tailrace.ipc.settings import Settings
 from tailrace.launcher.hosts import find_task
 from tailrace.launcher.places import plan_ports
 from tests.hosts.network import write_key

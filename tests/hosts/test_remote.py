@@ -4,11 +4,11 @@ import asyncio
 
 import pytest
 
-from ipc import nodes
-from ipc.codec import encode
-from ipc.control import Address, Addresses, Register, Start
-from ipc.model import ModelInfo
-from ipc.settings import Settings
+from tailrace.ipc import nodes
+from tailrace.ipc.codec import encode
+from tailrace.ipc.control import Address, Addresses, Register, Start
+from tailrace.ipc.model import ModelInfo
+from tailrace.ipc.settings import Settings
 from tailrace.launcher.baggage import Baggage
 from tailrace.launcher.remote import RemoteHost
 

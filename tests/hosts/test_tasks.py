@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from ipc.settings import Settings
+from tailrace.ipc.settings import Settings
 from tailrace.launcher.hosts import find_task, forget_job
 
 

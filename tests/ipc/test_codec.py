@@ -11,10 +11,10 @@ import msgspec
 import pytest
 from msgspec import inspect
 
-import ipc
-from ipc.codec import Decoder, UndecodableError, encode
+from tailrace import ipc
+from tailrace.ipc.codec import Decoder, UndecodableError, encode
 
-MODULES = [importlib.import_module(f"ipc.{module.name}") for module in pkgutil.iter_modules(ipc.__path__)]
+MODULES = [importlib.import_module(f"tailrace.ipc.{module.name}") for module in pkgutil.iter_modules(ipc.__path__)]
 UNIONS = {
     union: f"{module.__name__}.{name}"
     for module in MODULES
@@ -68,7 +68,9 @@ def mangled(frame, chance):
 
 
 def test_the_unions_are_found():
-    assert {"ipc.nodes.ToNode", "ipc.client.FromClient", "ipc.handover.ToBorrower"} <= set(UNIONS.values())
+    assert {"tailrace.ipc.nodes.ToNode", "tailrace.ipc.client.FromClient", "tailrace.ipc.handover.ToBorrower"} <= set(
+        UNIONS.values()
+    )
 
 
 @pytest.mark.parametrize("union", UNIONS, ids=UNIONS.get)

@@ -9,12 +9,12 @@ from contextlib import ExitStack, closing
 import pytest
 import zmq
 
-from ipc import curve
-from ipc.codec import encode
-from ipc.control import Address
-from ipc.lifeline import CUT_OFF_STATUS, WrongKeyError
-from ipc.pool import Cancel
-from ipc.sockets import Hub, Link, Sent
+from tailrace.ipc import curve
+from tailrace.ipc.codec import encode
+from tailrace.ipc.control import Address
+from tailrace.ipc.lifeline import CUT_OFF_STATUS, WrongKeyError
+from tailrace.ipc.pool import Cancel
+from tailrace.ipc.sockets import Hub, Link, Sent
 from tests.hosts.relay import Relay
 from tests.servers import TAILRACE, free_port, wait_for
 
@@ -89,7 +89,7 @@ def test_knowing_the_public_key_is_not_enough(keep, hub, port):
 def test_a_process_with_a_keyed_hub_ends_its_context_cleanly(port):
     program = f"""
 import time, zmq
-from ipc import control, pool, sockets
+from tailrace.ipc import control, pool, sockets
 hub = sockets.Hub([control.Address("tcp://127.0.0.1:{port}", {KEY!r})], pool.Cancel)
 time.sleep(0.1)
 zmq.Context.instance().destroy()"""
@@ -124,7 +124,7 @@ def test_both_ends_notice_a_link_that_falls_silent(keep, hub, relay, port):
 def test_a_process_exits_when_its_vital_connection_drops_however_briefly(hub, relay, port):
     program = f"""
 import time
-from ipc import control, pool, sockets
+from tailrace.ipc import control, pool, sockets
 link = sockets.Link(control.Address("tcp://127.0.0.2:{port}", {KEY!r}, is_vital=True), pool.Cancel)
 link.send(pool.Cancel(1))
 time.sleep(30)"""

@@ -3,12 +3,12 @@ import socket
 
 import pytest
 
-from ipc import control, pool
-from ipc.child import Launcher
-from ipc.codec import encode
-from ipc.control import Address
-from ipc.pipe import Pipe, PipeClosedError
-from ipc.sockets import Hub, Link, Sent, Waiter
+from tailrace.ipc import control, pool
+from tailrace.ipc.child import Launcher
+from tailrace.ipc.codec import encode
+from tailrace.ipc.control import Address
+from tailrace.ipc.pipe import Pipe, PipeClosedError
+from tailrace.ipc.sockets import Hub, Link, Sent, Waiter
 
 
 def receive(source, count):

@@ -6,7 +6,7 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from engine.replay.trace import read_trace
+from tailrace.engine.replay.trace import read_trace
 from tests.servers import SMALL, TAILRACE, serve, wait_for
 
 STEPS = [[300], [301, 302], [303]]

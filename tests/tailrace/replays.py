@@ -3,8 +3,8 @@
 import json
 from functools import cache
 
+from tailrace.workers.text.tokenizer import Tokenizer
 from tests.servers import model_folder
-from workers.text.tokenizer import Tokenizer
 
 SENTENCE = " Owls 🦉 hunt at dusk, and sleep by day."
 THOUGHT = '<think>Look it up.</think>Sure.<tool_call>{"name": "find", "arguments": {"what": "owls"}}</tool_call>'

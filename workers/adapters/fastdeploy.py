@@ -13,16 +13,16 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from tailrace.plugins.fastdeploy import DataProcessor
-from workers.adapters.calling import accepts, keyword_filter, resolved
-from workers.adapters.fastdeploy_responses import ProcessedFormatter
-from workers.job import Call, Context, Job
-from workers.limits import check_choices
-from workers.routes.openai_chat import ChatRequest
-from workers.routes.openai_completions import CompletionRequest
-from workers.routes.openai_messages import Conversation
+from tailrace.workers.adapters.calling import accepts, keyword_filter, resolved
+from tailrace.workers.adapters.fastdeploy_responses import ProcessedFormatter
+from tailrace.workers.job import Call, Context, Job
+from tailrace.workers.limits import check_choices
+from tailrace.workers.routes.openai_chat import ChatRequest
+from tailrace.workers.routes.openai_completions import CompletionRequest
+from tailrace.workers.routes.openai_messages import Conversation
 
 if TYPE_CHECKING:
-    from workers.registry import Registry
+    from tailrace.workers.registry import Registry
 
 log = logging.getLogger(__name__)
 Json = dict[str, Any]

@@ -14,8 +14,8 @@ from msgspec.structs import replace
 
 from tailrace.plugins.fastdeploy import DataProcessor, Progress
 from tailrace.plugins.formatter import Delta, ToolCallDelta, Written
-from workers.adapters.calling import Calls, Fields, Wrapper, accepts, drive, keyword_filter, token_by_token
-from workers.job import Job
+from tailrace.workers.adapters.calling import Calls, Fields, Wrapper, accepts, drive, keyword_filter, token_by_token
+from tailrace.workers.job import Job
 
 Json = dict[str, Any]
 Said = tuple[str, str, tuple[ToolCallDelta, ...]]  # content, reasoning and tool calls

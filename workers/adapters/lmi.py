@@ -15,13 +15,13 @@ from typing import TYPE_CHECKING, Any, Literal
 import msgspec
 
 from tailrace.plugins import lmi, lmi_v031
-from workers.adapters.calling import accepts, keyword_filter, resolved
-from workers.formatters.lmi import describe_error
-from workers.formatters.lmi_functions import IteratorFormatter, ResponseFormatter, per_token
-from workers.job import Call, Context, Job, RefusalError
+from tailrace.workers.adapters.calling import accepts, keyword_filter, resolved
+from tailrace.workers.formatters.lmi import describe_error
+from tailrace.workers.formatters.lmi_functions import IteratorFormatter, ResponseFormatter, per_token
+from tailrace.workers.job import Call, Context, Job, RefusalError
 
 if TYPE_CHECKING:
-    from workers.registry import Registry
+    from tailrace.workers.registry import Registry
 
 log = logging.getLogger(__name__)
 Function = Callable[..., Any]

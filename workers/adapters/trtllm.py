@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from ipc.codec import encode
-from ipc.deltas import Added, Postprocessed, PostProcessor
+from tailrace.ipc.codec import encode
+from tailrace.ipc.deltas import Added, Postprocessed, PostProcessor
 from tailrace.plugins.formatter import Delta, Formatter, Usage
 from tailrace.plugins.trtllm import (
     ChatPostprocArgs,
@@ -24,14 +24,14 @@ from tailrace.plugins.trtllm import (
 )
 from tailrace.plugins.trtllm_openai import BUILT_IN
 from tailrace.plugins.trtllm_results import GenerationResultBase
-from workers.formatters.native import NativeFormatter
-from workers.job import Call, Context, Job
-from workers.parsers.chain import Parsing
-from workers.parsers.registry import choose_parser
-from workers.routes.openai_chat import new_parser
+from tailrace.workers.formatters.native import NativeFormatter
+from tailrace.workers.job import Call, Context, Job
+from tailrace.workers.parsers.chain import Parsing
+from tailrace.workers.parsers.registry import choose_parser
+from tailrace.workers.routes.openai_chat import new_parser
 
 if TYPE_CHECKING:
-    from workers.registry import Registry
+    from tailrace.workers.registry import Registry
 
 _KIND = "trtllm"
 _OURS = BUILT_IN | {kind.__name__: kind for kind in (PostprocArgs, ChatPostprocArgs, CompletionPostprocArgs)}
@@ -165,4 +165,4 @@ def _attach_parsers(job: Job, args: ChatPostprocArgs, context: Context) -> None:
         parsing = Parsing(parsers, prompt, args.tools or ())
         job.new_parser = partial(new_parser, parsing, job.id, True)
         job.kept_special_tokens = tuple(parsing.markers)
-        job.runs_user_code = not all(parser.__module__.startswith("workers.") for parser in parsers)
+        job.runs_user_code = not all(parser.__module__.startswith("tailrace.workers.") for parser in parsers)

@@ -12,9 +12,9 @@ from multiprocessing.connection import Connection
 
 import msgspec
 
-from workers.check.order import FaultError, Order
-from workers.check.streams import write_tokenizer
-from workers.check.subjects import find_subjects
+from tailrace.workers.check.order import FaultError, Order
+from tailrace.workers.check.streams import write_tokenizer
+from tailrace.workers.check.subjects import find_subjects
 
 _LOADING_SECONDS = 120  # a plugin may import a large library
 

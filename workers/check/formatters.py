@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from statistics import multimode
 from typing import Any
 
-from workers.check.order import Announce, FaultError, difference
-from workers.check.reading import Reading, labels
-from workers.check.rig import Rig
-from workers.check.streams import PROBE, STREAMS, WORDS, Stream, splits
+from tailrace.workers.check.order import Announce, FaultError, difference
+from tailrace.workers.check.reading import Reading, labels
+from tailrace.workers.check.rig import Rig
+from tailrace.workers.check.streams import PROBE, STREAMS, WORDS, Stream, splits
 
 Request = Callable[[bool, list[str]], tuple[str, dict[str, Any]]]  # streamed, stop strings -> route and body
 _COUNTERS = {"the word": Reading.count_words, "the id of the token": Reading.count_ids}

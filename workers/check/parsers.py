@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from tailrace.plugins.parser import Parser
-from workers.check.order import Announce, FaultError, difference
-from workers.check.streams import splits
-from workers.parsers.chain import ParserChain, Parsing
+from tailrace.workers.check.order import Announce, FaultError, difference
+from tailrace.workers.check.streams import splits
+from tailrace.workers.parsers.chain import ParserChain, Parsing
 
 _PLAIN = "Owls 🦉 hunt at dusk"
 _CALL = '{"name": "find", "arguments": {"what": "an \\"owl\\" } 🦉", "count": 2}}'

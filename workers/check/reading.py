@@ -8,7 +8,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from workers.check.streams import WORDS, word_id
+from tailrace.workers.check.streams import WORDS, word_id
 
 BODY = "the body"
 _JSON_START = re.compile(r'[{\["]')

@@ -7,13 +7,13 @@ from typing import Any
 
 import msgspec
 
-from ipc.client import Error
-from ipc.generation import Finish, Logprob
-from ipc.log import Event, Events, Started, Submit, Tokens
-from ipc.pool import Assign, Output
-from workers.job import Context
-from workers.outbox import Outbox
-from workers.worker import Worker
+from tailrace.ipc.client import Error
+from tailrace.ipc.generation import Finish, Logprob
+from tailrace.ipc.log import Event, Events, Started, Submit, Tokens
+from tailrace.ipc.pool import Assign, Output
+from tailrace.workers.job import Context
+from tailrace.workers.outbox import Outbox
+from tailrace.workers.worker import Worker
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Rig(logging.Handler):
         self._loop = asyncio.new_event_loop()
         self._worker = Worker(context, Outbox(self._to_router, self._to_scheduler), memoryview(bytearray(8)).cast("q"))
         self._request_id = 0
-        logger = logging.getLogger("workers")
+        logger = logging.getLogger("tailrace.workers")
         logger.handlers, logger.propagate = [self], False
 
     def play(self, route: str, body: dict[str, Any], steps: list[list[int]], finish: Finish) -> Answer:

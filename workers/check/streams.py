@@ -13,7 +13,7 @@ from typing import TypeVar
 
 import tokenizers
 
-from ipc.generation import Finish
+from tailrace.ipc.generation import Finish
 
 S = TypeVar("S", str, list[int])
 

@@ -7,16 +7,16 @@ from typing import Any
 
 import msgspec
 
-from ipc.model import ModelInfo
-from ipc.settings import Settings
-from workers.adapters import fastdeploy, lmi
-from workers.check.formatters import Request, check_formatter
-from workers.check.order import Announce, Order
-from workers.check.parsers import check_parser
-from workers.check.rig import Rig
-from workers.job import Context
-from workers.registry import load_plugins
-from workers.text.tokenizer import Tokenizer
+from tailrace.ipc.model import ModelInfo
+from tailrace.ipc.settings import Settings
+from tailrace.workers.adapters import fastdeploy, lmi
+from tailrace.workers.check.formatters import Request, check_formatter
+from tailrace.workers.check.order import Announce, Order
+from tailrace.workers.check.parsers import check_parser
+from tailrace.workers.check.rig import Rig
+from tailrace.workers.job import Context
+from tailrace.workers.registry import load_plugins
+from tailrace.workers.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 Subject = tuple[str, Callable[[Announce], str]]  # its name, and its check

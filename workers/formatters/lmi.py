@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from ipc.client import Error
+from tailrace.ipc.client import Error
 from tailrace.plugins import lmi
 from tailrace.plugins.formatter import Delta, Formatter, Token, Usage
 

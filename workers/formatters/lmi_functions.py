@@ -10,9 +10,9 @@ from typing import Any
 
 from tailrace.plugins import lmi
 from tailrace.plugins.formatter import Delta, Formatter, Usage
-from workers.adapters.calling import Calls, Fields, Wrapper, drive, token_by_token
-from workers.formatters.lmi import CONTENT_TYPES, as_lmi_token, encode, extend
-from workers.formatters.lmi_openai import events_of
+from tailrace.workers.adapters.calling import Calls, Fields, Wrapper, drive, token_by_token
+from tailrace.workers.formatters.lmi import CONTENT_TYPES, as_lmi_token, encode, extend
+from tailrace.workers.formatters.lmi_openai import events_of
 
 Function = Callable[..., Any]
 

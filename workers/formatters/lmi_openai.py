@@ -3,8 +3,8 @@
 from typing import Any
 
 from tailrace.plugins.formatter import Delta, Usage
-from workers.adapters.calling import Wrapper
-from workers.formatters.lmi import CONTENT_TYPES
+from tailrace.workers.adapters.calling import Wrapper
+from tailrace.workers.formatters.lmi import CONTENT_TYPES
 
 
 def events_of(written: Any) -> list[bytes]:

@@ -1,8 +1,8 @@
 """Deltas as they are, in msgpack."""
 
-from ipc.codec import encode
-from ipc.deltas import Added, Begun, CallPiece, Counted
-from ipc.generation import Logprob
+from tailrace.ipc.codec import encode
+from tailrace.ipc.deltas import Added, Begun, CallPiece, Counted
+from tailrace.ipc.generation import Logprob
 from tailrace.plugins.formatter import Delta, Formatter, Token, Usage
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from tailrace.plugins.formatter import Delta, Token
-from workers.formatters.openai import Gathered, Json, OpenAIFormatter, encode, logprob_of
+from tailrace.workers.formatters.openai import Gathered, Json, OpenAIFormatter, encode, logprob_of
 
 
 class ChatFormatter(OpenAIFormatter):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tailrace.plugins.formatter import Delta, Token
-from workers.formatters.openai import Gathered, Json, OpenAIFormatter, Options, logprob_of
+from tailrace.workers.formatters.openai import Gathered, Json, OpenAIFormatter, Options, logprob_of
 
 _COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))

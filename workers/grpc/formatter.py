@@ -6,8 +6,8 @@ from typing import Any
 
 from smg_grpc_proto import vllm_engine_pb2 as pb
 
-from ipc.frames import frame
-from ipc.generation import Logprob
+from tailrace.ipc.frames import frame
+from tailrace.ipc.generation import Logprob
 from tailrace.plugins.formatter import Delta, Formatter, Token
 
 

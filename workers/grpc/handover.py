@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from ipc.settings import Settings
+from tailrace.ipc.settings import Settings
 
 
 class _Params(msgspec.Struct):

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from smg_grpc_proto import vllm_engine_pb2 as pb
 
-from workers.images.reader import load_images
-from workers.job import Context
+from tailrace.workers.images.reader import load_images
+from tailrace.workers.job import Context
 
 
 def describe_model(context: Context) -> bytes:

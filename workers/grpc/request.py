@@ -6,11 +6,11 @@ from typing import Any
 from google.protobuf.message import DecodeError
 from smg_grpc_proto import vllm_engine_pb2 as pb
 
-from ipc.generation import Grammar, Prompt, Sampling
-from workers.grpc.formatter import GrpcFormatter
-from workers.grpc.handover import read_handover
-from workers.grpc.tensors import read_images
-from workers.job import Call, Context, Job
+from tailrace.ipc.generation import Grammar, Prompt, Sampling
+from tailrace.workers.grpc.formatter import GrpcFormatter
+from tailrace.workers.grpc.handover import read_handover
+from tailrace.workers.grpc.tensors import read_images
+from tailrace.workers.job import Call, Context, Job
 
 
 def read_request(call: Call, context: Context) -> Job:

@@ -4,10 +4,10 @@ from typing import Any
 
 from smg_grpc_proto.generated import common_pb2
 
-from ipc.generation import Array, Prompt
-from workers.images.preprocessed import Preprocessed
-from workers.images.reader import load_images
-from workers.job import Context
+from tailrace.ipc.generation import Array, Prompt
+from tailrace.workers.images.preprocessed import Preprocessed
+from tailrace.workers.images.reader import load_images
+from tailrace.workers.job import Context
 
 
 def read_images(request: Any, token_ids: list[int], context: Context) -> Prompt:

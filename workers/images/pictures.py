@@ -5,8 +5,8 @@ import io
 import struct
 from urllib.parse import unquote_to_bytes
 
-from ipc.generation import Array
-from workers.images.tiling import Tiling
+from tailrace.ipc.generation import Array
+from tailrace.workers.images.tiling import Tiling
 
 try:
     from PIL import Image, ImageOps

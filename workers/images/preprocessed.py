@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from ipc.generation import Array
+from tailrace.ipc.generation import Array
 
 
 class Preprocessed(Struct, frozen=True, kw_only=True, omit_defaults=True):

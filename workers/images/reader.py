@@ -3,9 +3,9 @@
 import hashlib
 from collections.abc import Callable, Sequence
 
-from ipc.generation import Array, Image, Prompt
-from workers.images.preprocessed import Preprocessed
-from workers.images.tiling import IMAGE_TOKEN, Tiling, read_tiling
+from tailrace.ipc.generation import Array, Image, Prompt
+from tailrace.workers.images.preprocessed import Preprocessed
+from tailrace.workers.images.tiling import IMAGE_TOKEN, Tiling, read_tiling
 
 MAX_PIXELS = 8192 * 4096
 
@@ -33,7 +33,7 @@ class ImageReader:
         tiling = self._tiling
         if len(urls) * tiling.tokens_per_tile > max_tokens:
             raise ValueError(f"{len(urls)} images do not fit in the context of {max_tokens} tokens")
-        from workers.images import pictures
+        from tailrace.workers.images import pictures
 
         opened = [pictures.open_url(url, self._max_pixels) for url in urls]
         needed = sum(tiling.count_tiles(*picture.size) for picture in opened) * tiling.tokens_per_tile
@@ -54,7 +54,7 @@ class ImageReader:
 
     def from_tensors(self, token_ids: list[int], inputs: Preprocessed) -> Prompt:
         """`token_ids` have their placeholders expanded already."""
-        from workers.images.tensors import check_images
+        from tailrace.workers.images.tensors import check_images
 
         return Prompt(token_ids, [_image(*item) for item in check_images(token_ids, inputs, self._tiling)])
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ipc.generation import Array
-from workers.images.preprocessed import Preprocessed
-from workers.images.tiling import Tiling
+from tailrace.ipc.generation import Array
+from tailrace.workers.images.preprocessed import Preprocessed
+from tailrace.workers.images.tiling import Tiling
 
 PIXELS, MASK = "pixel_values", "pixel_attention_mask"
 # numpy has no bfloat16, so its bits travel as integers.

@@ -7,7 +7,7 @@ from typing import Any
 
 from tailrace.plugins.formatter import ToolCallDelta
 from tailrace.plugins.parser import Content, Parser, Part, Reasoning, ToolArguments, ToolCallStart
-from workers.parsers.reader import Reader
+from tailrace.workers.parsers.reader import Reader
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,7 +11,7 @@ from functools import partial
 import msgspec
 
 from tailrace.plugins.parser import ToolArguments, ToolCallStart
-from workers.parsers.reader import Reader, Reading
+from tailrace.workers.parsers.reader import Reader, Reading
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _USUAL_KEYS = ("name", *_ARGUMENT_KEYS, "type", "id")

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from tailrace.plugins.parser import Parser
-from workers.parsers.think import ThinkParser
-from workers.parsers.tools import HermesParser, LlamaParser, MistralParser
+from tailrace.workers.parsers.think import ThinkParser
+from tailrace.workers.parsers.tools import HermesParser, LlamaParser, MistralParser
 
 # Ours, under every name that vLLM, SGLang and FastDeploy users know them by.
 _BUILT_IN: dict[type[Parser], tuple[str, ...]] = {

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tailrace.plugins.parser import Reasoning
-from workers.parsers.reader import Reader, Reading
+from tailrace.workers.parsers.reader import Reader, Reading
 
 _LINE_BREAKS = re.compile(r"\n*")  # after either tag they are layout, which the chat template puts back
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tailrace.plugins.parser import Content
-from workers.parsers.json_calls import JsonCallReader
-from workers.parsers.reader import Reading
+from tailrace.workers.parsers.json_calls import JsonCallReader
+from tailrace.workers.parsers.reader import Reading
 
 _WORD = re.compile(r"[\w.:-]*")
 

@@ -5,10 +5,10 @@ import time
 
 import zmq
 
-from ipc import child, client, control, log, pool
-from ipc.pipe import PipeClosedError
-from ipc.sockets import Hub, Link, Waiter
-from workers.router.core import Router, Wires
+from tailrace.ipc import child, client, control, log, pool
+from tailrace.ipc.pipe import PipeClosedError
+from tailrace.ipc.sockets import Hub, Link, Waiter
+from tailrace.workers.router.core import Router, Wires
 
 _MAX_QUEUED_MESSAGES = 256  # for one client inside ZeroMQ; the rest waits in its mailbox, where it is counted
 _RETRY_SECONDS = 0.01

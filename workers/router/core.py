@@ -11,15 +11,15 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ipc import client, control, pool
-from ipc.cache import CacheQuery
-from ipc.client import End, Error, Head
-from ipc.log import Ledger, Report
-from ipc.settings import Settings
-from ipc.sockets import Sent
-from ipc.status import SchedulerStatus, Status
-from workers.router.mailbox import Mailbox
-from workers.router.pool import Pool
+from tailrace.ipc import client, control, pool
+from tailrace.ipc.cache import CacheQuery
+from tailrace.ipc.client import End, Error, Head
+from tailrace.ipc.log import Ledger, Report
+from tailrace.ipc.settings import Settings
+from tailrace.ipc.sockets import Sent
+from tailrace.ipc.status import SchedulerStatus, Status
+from tailrace.workers.router.mailbox import Mailbox
+from tailrace.workers.router.pool import Pool
 
 log = logging.getLogger(__name__)
 _MAX_HELD_BYTES = 2**30  # of all open requests' bodies

@@ -3,9 +3,9 @@
 from collections import deque
 from collections.abc import Callable
 
-from ipc.client import Chunks
-from ipc.codec import encode
-from ipc.sockets import Sent
+from tailrace.ipc.client import Chunks
+from tailrace.ipc.codec import encode
+from tailrace.ipc.sockets import Sent
 
 
 class Mailbox:

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ipc.pool import Assign, Cancel, Load
-from ipc.status import WorkerLoad
+from tailrace.ipc.pool import Assign, Cancel, Load
+from tailrace.ipc.status import WorkerLoad
 
 
 @dataclass(slots=True)

@@ -8,7 +8,7 @@ import pkgutil
 from functools import cache
 from types import ModuleType
 
-from workers.job import Context, RefusalError, Route
+from tailrace.workers.job import Context, RefusalError, Route
 
 
 @cache

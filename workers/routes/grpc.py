@@ -1,16 +1,16 @@
 """The gRPC gateway's routes. A body is `{"protobuf": bytes}`; protobuf is imported with the first."""
 
-from workers.job import Call, Context, Job, Reply, Route
+from tailrace.workers.job import Call, Context, Job, Reply, Route
 
 
 def generate(call: Call, context: Context) -> Job:
-    from workers.grpc.request import read_request
+    from tailrace.workers.grpc.request import read_request
 
     return read_request(call, context)
 
 
 def model_info(call: Call, context: Context) -> Reply:
-    from workers.grpc.model_info import describe_model
+    from tailrace.workers.grpc.model_info import describe_model
 
     return Reply(describe_model(context), "application/protobuf")
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ipc.client import Error
+from tailrace.ipc.client import Error
 from tailrace.plugins.formatter import Formatter
-from workers.adapters.lmi import OUTPUT_FORMATTERS, ROUTE, ParsedBody, convention_of, use_function
-from workers.formatters.lmi import (
+from tailrace.workers.adapters.lmi import OUTPUT_FORMATTERS, ROUTE, ParsedBody, convention_of, use_function
+from tailrace.workers.formatters.lmi import (
     CONTENT_TYPES,
     AsyncModeFormatter,
     RollingBatchFormatter,
@@ -21,14 +21,14 @@ from workers.formatters.lmi import (
     describe_error,
     encode,
 )
-from workers.formatters.lmi_openai import JsonLines
-from workers.formatters.openai import Options
-from workers.formatters.openai_chat import ChatFormatter
-from workers.job import Call, Context, Job, RefusalError, Route
-from workers.routes.lmi_parameters import as_completion, in_lmi_words, refuse_tgi_features
-from workers.routes.openai_chat import chat
-from workers.routes.openai_completions import completions
-from workers.routes.openai_fields import model_name
+from tailrace.workers.formatters.lmi_openai import JsonLines
+from tailrace.workers.formatters.openai import Options
+from tailrace.workers.formatters.openai_chat import ChatFormatter
+from tailrace.workers.job import Call, Context, Job, RefusalError, Route
+from tailrace.workers.routes.lmi_parameters import as_completion, in_lmi_words, refuse_tgi_features
+from tailrace.workers.routes.openai_chat import chat
+from tailrace.workers.routes.openai_completions import completions
+from tailrace.workers.routes.openai_fields import model_name
 
 log = logging.getLogger(__name__)
 Json = dict[str, Any]

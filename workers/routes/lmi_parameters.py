@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from ipc.settings import Settings
-from workers.formatters.lmi import Shown
-from workers.routes.openai_completions import CompletionRequest
+from tailrace.ipc.settings import Settings
+from tailrace.workers.formatters.lmi import Shown
+from tailrace.workers.routes.openai_completions import CompletionRequest
 
 log = logging.getLogger(__name__)
 Json = dict[str, Any]

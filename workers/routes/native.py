@@ -9,15 +9,15 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from ipc.deltas import PostProcessor
-from ipc.generation import Grammar
+from tailrace.ipc.deltas import PostProcessor
+from tailrace.ipc.generation import Grammar
 from tailrace.plugins.formatter import Formatter
-from workers.adapters.trtllm import attach_post_processor
-from workers.formatters.native import NativeFormatter
-from workers.job import Call, Context, Job, Route
-from workers.routes.openai_chat import ChatRequest, chat
-from workers.routes.openai_completions import CompletionRequest, completions
-from workers.routes.openai_messages import Conversation
+from tailrace.workers.adapters.trtllm import attach_post_processor
+from tailrace.workers.formatters.native import NativeFormatter
+from tailrace.workers.job import Call, Context, Job, Route
+from tailrace.workers.routes.openai_chat import ChatRequest, chat
+from tailrace.workers.routes.openai_completions import CompletionRequest, completions
+from tailrace.workers.routes.openai_messages import Conversation
 
 Json = dict[str, Any]
 

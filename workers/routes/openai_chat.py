@@ -6,19 +6,19 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from ipc.generation import Grammar, Prompt, Thinking
+from tailrace.ipc.generation import Grammar, Prompt, Thinking
 from tailrace.plugins.formatter import Delta
 from tailrace.plugins.parser import Parser
-from workers.formatters.openai_chat import ChatFormatter
-from workers.job import Call, Context, Job, Route
-from workers.limits import check_choices
-from workers.parsers.chain import ParserChain, Parsing
-from workers.parsers.registry import choose_parser
-from workers.parsers.think import prompt_opens
-from workers.parsers.tools import ForcedCallParser
-from workers.routes.openai_fields import SharedFields, as_token_ids, refuse_unsupported
-from workers.routes.openai_grammar import call_grammar
-from workers.routes.openai_messages import Conversation, text_of
+from tailrace.workers.formatters.openai_chat import ChatFormatter
+from tailrace.workers.job import Call, Context, Job, Route
+from tailrace.workers.limits import check_choices
+from tailrace.workers.parsers.chain import ParserChain, Parsing
+from tailrace.workers.parsers.registry import choose_parser
+from tailrace.workers.parsers.think import prompt_opens
+from tailrace.workers.parsers.tools import ForcedCallParser
+from tailrace.workers.routes.openai_fields import SharedFields, as_token_ids, refuse_unsupported
+from tailrace.workers.routes.openai_grammar import call_grammar
+from tailrace.workers.routes.openai_messages import Conversation, text_of
 
 Json = dict[str, Any]
 
@@ -93,7 +93,7 @@ def chat(call: Call, context: Context) -> Job:
         ),
         kept_special_tokens=tuple(parsing.markers),
         new_parser=partial(new_parser, parsing, call.key, asked.include_reasoning is not False) if parsers else None,
-        runs_user_code=not all(parser.__module__.startswith("workers.") for parser in parsers),
+        runs_user_code=not all(parser.__module__.startswith("tailrace.workers.") for parser in parsers),
         **asked.job_fields(context, ChatFormatter(asked.options(logprobs=logprobs, echo=echo))),
     )
 

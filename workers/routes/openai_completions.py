@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from ipc.generation import Prompt
-from workers.formatters.openai_completions import CompletionFormatter
-from workers.job import Call, Context, Job, Route
-from workers.limits import check_choices
-from workers.routes.openai_fields import SharedFields, as_token_ids, refuse_unsupported
+from tailrace.ipc.generation import Prompt
+from tailrace.workers.formatters.openai_completions import CompletionFormatter
+from tailrace.workers.job import Call, Context, Job, Route
+from tailrace.workers.limits import check_choices
+from tailrace.workers.routes.openai_fields import SharedFields, as_token_ids, refuse_unsupported
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's; an explicit null asks for the rest of the context
 

@@ -8,12 +8,12 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from ipc.generation import Grammar, Sampling
+from tailrace.ipc.generation import Grammar, Sampling
 from tailrace.plugins.formatter import Formatter
-from workers.formatters.openai import Options
-from workers.job import Call, Context, RefusalError
-from workers.limits import MAX_STOP_LENGTH, MAX_STOPS
-from workers.routes.openai_grammar import StructuredOutputs, requested_grammar
+from tailrace.workers.formatters.openai import Options
+from tailrace.workers.job import Call, Context, RefusalError
+from tailrace.workers.limits import MAX_STOP_LENGTH, MAX_STOPS
+from tailrace.workers.routes.openai_grammar import StructuredOutputs, requested_grammar
 
 Json = dict[str, Any]
 _Word = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]

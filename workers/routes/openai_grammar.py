@@ -6,7 +6,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct, field
 
-from ipc.generation import Grammar
+from tailrace.ipc.generation import Grammar
 
 Json = dict[str, Any]
 

@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from ipc.generation import Prompt
-from workers.images.reader import load_images
-from workers.job import Call, Context
-from workers.text.tokenizer import Tokenizer
+from tailrace.ipc.generation import Prompt
+from tailrace.workers.images.reader import load_images
+from tailrace.workers.job import Call, Context
+from tailrace.workers.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 

@@ -2,8 +2,8 @@
 
 import msgspec
 
-from workers.job import Call, Context, Reply, Route
-from workers.routes.openai_fields import model_name
+from tailrace.workers.job import Call, Context, Reply, Route
+from tailrace.workers.routes.openai_fields import model_name
 
 
 def models(call: Call, context: Context) -> Reply:

@@ -1,6 +1,6 @@
 """No route: at start-up, plugins build whatever needs the model, so that one which cannot fails the launch."""
 
-from workers.job import Context
+from tailrace.workers.job import Context
 
 
 def check(context: Context) -> None:

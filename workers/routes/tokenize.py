@@ -3,10 +3,10 @@
 import msgspec
 from msgspec import Struct
 
-from workers.job import Call, Context, Reply, Route
-from workers.limits import check_token_ids
-from workers.routes.openai_fields import model_name, refuse_unsupported
-from workers.routes.openai_messages import Conversation
+from tailrace.workers.job import Call, Context, Reply, Route
+from tailrace.workers.limits import check_token_ids
+from tailrace.workers.routes.openai_fields import model_name, refuse_unsupported
+from tailrace.workers.routes.openai_messages import Conversation
 
 # Clients count tokens to learn whether a text fits, so this is not the context's limit.
 MAX_CHARACTERS = 2**22

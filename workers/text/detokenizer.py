@@ -8,7 +8,7 @@ import codecs
 from collections.abc import Iterable, Sequence
 from itertools import islice
 
-from workers.text.tokenizer import Tokenizer
+from tailrace.workers.text.tokenizer import Tokenizer
 
 _NO_TEXTS: dict[int, str] = {}
 _LONGEST_CHARACTER = 4  # in bytes, and so in tokens

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
-from engine.executor.sequence import Follower, Row
+from tailrace.engine.executor.sequence import Follower, Row
 
 
 class Drafter(Follower, Protocol):

@@ -6,9 +6,9 @@ how far to trust a match of each length, and one that never quotes itself drafts
 
 from itertools import cycle, islice
 
-from engine.executor.drafting.drafter import HitRate, StepCost, best_length
-from engine.executor.sequence import Row
-from ipc.plans import NewSequence
+from tailrace.engine.executor.drafting.drafter import HitRate, StepCost, best_length
+from tailrace.engine.executor.sequence import Row
+from tailrace.ipc.plans import NewSequence
 
 _BELIEFS = (0.2, 0.35, 0.55, 0.7, 0.85)  # that a match goes on, if it is 1, 2-3, 4-7, 8-15 or more tokens long
 _LONGEST = 2 ** (len(_BELIEFS) - 1)

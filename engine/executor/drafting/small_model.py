@@ -7,10 +7,10 @@ While a sequence is not worth drafting for, it falls behind by a few tokens and 
 from dataclasses import dataclass, field
 from itertools import accumulate, repeat
 
-from engine.executor.drafting.drafter import HitRate, StepCost, best_length
-from engine.executor.sequence import Row
-from engine.executor.shard import Shard
-from ipc.plans import NewSequence
+from tailrace.engine.executor.drafting.drafter import HitRate, StepCost, best_length
+from tailrace.engine.executor.sequence import Row
+from tailrace.engine.executor.shard import Shard
+from tailrace.ipc.plans import NewSequence
 
 _BELIEF = 0.7
 _MAX_LAG = 16

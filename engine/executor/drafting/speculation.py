@@ -5,10 +5,10 @@ from itertools import accumulate
 import numpy as np
 import torch
 
-from engine.executor.drafting.drafter import Drafter
-from engine.executor.sequence import Row
-from engine.executor.transfer import upload
-from engine.models.group import RankGroup
+from tailrace.engine.executor.drafting.drafter import Drafter
+from tailrace.engine.executor.sequence import Row
+from tailrace.engine.executor.transfer import upload
+from tailrace.engine.models.group import RankGroup
 
 
 def add_drafts(

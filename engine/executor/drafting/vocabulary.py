@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from engine.models.config import read_json
-from ipc.model import ModelInfo
+from tailrace.engine.models.config import read_json
+from tailrace.ipc.model import ModelInfo
 
 
 def check_same_vocabulary(target: ModelInfo, draft_folder: str) -> None:

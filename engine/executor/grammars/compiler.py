@@ -9,8 +9,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
-from engine.executor.grammars.constraints import Constraints
-from ipc.plans import CompileGrammar
+from tailrace.engine.executor.grammars.constraints import Constraints
+from tailrace.ipc.plans import CompileGrammar
 
 log = logging.getLogger(__name__)
 

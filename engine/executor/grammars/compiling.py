@@ -6,10 +6,10 @@ from typing import Any
 import msgspec
 from llguidance import GrammarFormat, LLMatcher, LLParserLimits, regex_to_lark
 
-from engine.executor.grammars.tags import tags_as_lark
-from engine.executor.grammars.trial import try_out
-from engine.executor.grammars.vocabulary import Vocabulary
-from ipc.generation import Grammar
+from tailrace.engine.executor.grammars.tags import tags_as_lark
+from tailrace.engine.executor.grammars.trial import try_out
+from tailrace.engine.executor.grammars.vocabulary import Vocabulary
+from tailrace.ipc.generation import Grammar
 
 MAX_GRAMMAR_BYTES = 256 * 2**10
 _MAX_MESSAGE = 400

@@ -1,8 +1,8 @@
 """One sequence's place in its grammar or its thinking: a rule for the sampler, and a source of drafts."""
 
-from engine.executor.grammars.budget import OVERSPENT, Budget
-from engine.executor.grammars.stages import Failed, Stage
-from engine.executor.sampling.edits import Edits
+from tailrace.engine.executor.grammars.budget import OVERSPENT, Budget
+from tailrace.engine.executor.grammars.stages import Failed, Stage
+from tailrace.engine.executor.sampling.edits import Edits
 
 
 class Constraint:

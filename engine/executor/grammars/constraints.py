@@ -3,18 +3,18 @@
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
-from engine.executor.grammars.budget import OVERSPENT, Budget
-from engine.executor.grammars.library import Library
-from engine.executor.sequence import Row
-from ipc.generation import Sampling
-from ipc.model import ModelInfo
-from ipc.plans import NewSequence
+from tailrace.engine.executor.grammars.budget import OVERSPENT, Budget
+from tailrace.engine.executor.grammars.library import Library
+from tailrace.engine.executor.sequence import Row
+from tailrace.ipc.generation import Sampling
+from tailrace.ipc.model import ModelInfo
+from tailrace.ipc.plans import NewSequence
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-    from engine.executor.grammars.constraint import Constraint
-    from engine.executor.grammars.stages import Stage
+    from tailrace.engine.executor.grammars.constraint import Constraint
+    from tailrace.engine.executor.grammars.stages import Stage
 
 
 class Constraints:
@@ -26,7 +26,7 @@ class Constraints:
 
     def start(self, new: NewSequence) -> None:
         if _is_constrained(new.sampling):
-            from engine.executor.grammars.constraint import Constraint
+            from tailrace.engine.executor.grammars.constraint import Constraint
 
             budget = self._budgets.setdefault(new.request_id, Budget())
             self._running[new.sequence_id] = Constraint(self._first_stage(new, budget), new.num_prompt_tokens, budget)
@@ -45,7 +45,7 @@ class Constraints:
         return constraint.forced(row.sequence.token_ids) if constraint else []
 
     def _first_stage(self, new: NewSequence, budget: Budget) -> "Stage":
-        from engine.executor.grammars.stages import Failed, Terms
+        from tailrace.engine.executor.grammars.stages import Failed, Terms
 
         grammar = self.grammars.get(new.request_id)
         if new.sampling.grammar and grammar is None:

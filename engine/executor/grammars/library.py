@@ -6,13 +6,13 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ipc.generation import Grammar
-from ipc.model import ModelInfo
+from tailrace.ipc.generation import Grammar
+from tailrace.ipc.model import ModelInfo
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-    from engine.executor.grammars.vocabulary import Vocabulary
+    from tailrace.engine.executor.grammars.vocabulary import Vocabulary
 
 _NUM_REMEMBERED, _LONGEST_REMEMBERED = 64, 2**15  # clients send the same few schemas again and again
 
@@ -38,13 +38,13 @@ class Library:
         return self._remembered(grammar) if len(grammar.text) <= _LONGEST_REMEMBERED else self._compile(grammar)
 
     def vocabulary(self) -> "Vocabulary":
-        from engine.executor.grammars.vocabulary import Vocabulary
+        from tailrace.engine.executor.grammars.vocabulary import Vocabulary
 
         with self._loading:
             self._vocabulary = self._vocabulary or Vocabulary(self._model, self._trust_remote_code)
             return self._vocabulary
 
     def _compile(self, grammar: Grammar) -> "LLMatcher":
-        from engine.executor.grammars.compiling import compile_grammar
+        from tailrace.engine.executor.grammars.compiling import compile_grammar
 
         return compile_grammar(grammar, self.vocabulary())

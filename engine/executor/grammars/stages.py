@@ -12,10 +12,10 @@ import numpy as np
 from llguidance import LLMatcher
 from numpy.typing import NDArray
 
-from engine.executor.grammars.compiling import shorten
-from engine.executor.grammars.vocabulary import Vocabulary
-from engine.executor.sampling.edits import Edits
-from ipc.generation import Thinking
+from tailrace.engine.executor.grammars.compiling import shorten
+from tailrace.engine.executor.grammars.vocabulary import Vocabulary
+from tailrace.engine.executor.sampling.edits import Edits
+from tailrace.ipc.generation import Thinking
 
 
 class Stage(ABC):

@@ -6,7 +6,7 @@ import msgspec
 from llguidance import StructTag
 from msgspec import Struct
 
-from engine.executor.grammars.vocabulary import Vocabulary
+from tailrace.engine.executor.grammars.vocabulary import Vocabulary
 
 
 class _Content(Struct, forbid_unknown_fields=True):

@@ -8,7 +8,7 @@ import numpy as np
 from llguidance import LLTokenizer
 from numpy.typing import NDArray
 
-from ipc.model import ModelInfo
+from tailrace.ipc.model import ModelInfo
 
 
 class Vocabulary:

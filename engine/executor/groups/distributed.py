@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, distributed
 from torch.distributed import FileStore, PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 
-from engine.executor.groups.shared_memory import IS_SUPPORTED, SharedMemoryGroup
-from engine.models.group import RankGroup, SingleRank
-from ipc.control import Start
+from tailrace.engine.executor.groups.shared_memory import IS_SUPPORTED, SharedMemoryGroup
+from tailrace.engine.models.group import RankGroup, SingleRank
+from tailrace.ipc.control import Start
 
 _MEETING_TIME = timedelta(minutes=30)  # another host may first have to download the weights
 

@@ -18,8 +18,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from engine.kernels import usable_cores
-from engine.models.group import RankGroup
+from tailrace.engine.kernels import usable_cores
+from tailrace.engine.models.group import RankGroup
 
 IS_SUPPORTED = sys.platform == "linux"
 _SLOT_BYTES = 2**19

@@ -6,9 +6,9 @@ from collections import defaultdict
 
 import numpy as np
 
-from engine.executor.sampling.edits import Edits, Rule
-from ipc.generation import Sampling
-from ipc.plans import NewSequence
+from tailrace.engine.executor.sampling.edits import Edits, Rule
+from tailrace.ipc.generation import Sampling
+from tailrace.ipc.plans import NewSequence
 
 _HUGE = 1e15  # decides any draw, and its square still fits a float32
 

@@ -8,17 +8,17 @@ from itertools import accumulate
 import numpy as np
 from torch import Tensor
 
-from engine.executor.grammars.constraints import Constraints
-from engine.executor.sampling.edits import Edits, Rule
-from engine.executor.sampling.randomness import stream_key, uniform
-from engine.executor.sampling.rules import rules_for
-from engine.executor.sampling.scores import Scores
-from engine.executor.sequence import FAILED, Row
-from engine.executor.transfer import Staging, upload
-from engine.kernels import Backend
-from engine.kernels.plain import cut_logits
-from ipc.generation import Logprob
-from ipc.plans import NewSequence
+from tailrace.engine.executor.grammars.constraints import Constraints
+from tailrace.engine.executor.sampling.edits import Edits, Rule
+from tailrace.engine.executor.sampling.randomness import stream_key, uniform
+from tailrace.engine.executor.sampling.rules import rules_for
+from tailrace.engine.executor.sampling.scores import Scores
+from tailrace.engine.executor.sequence import FAILED, Row
+from tailrace.engine.executor.transfer import Staging, upload
+from tailrace.engine.kernels import Backend
+from tailrace.engine.kernels.plain import cut_logits
+from tailrace.ipc.generation import Logprob
+from tailrace.ipc.plans import NewSequence
 
 # Beyond these a temperature changes no draw, and dividing by it could overflow.
 _COLDEST, _HOTTEST = 1e-6, 1e20

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from engine.executor.transfer import download
-from ipc.generation import Logprob
+from tailrace.engine.executor.transfer import download
+from tailrace.ipc.generation import Logprob
 
 _IMPOSSIBLE = -9999.0  # as OpenAI's API writes it
 _GROUP = 128

@@ -13,11 +13,11 @@ from itertools import accumulate
 import torch
 from torch import Tensor, float32, int32
 
-from engine.kernels.backend import AttentionSpec, Backend, Forward, LayerCache, Matrix, PagedBatch
-from engine.kernels.cpu.cache import STRIP, CpuCache, padded_head_dim
-from engine.kernels.cpu.levels import load_level
-from engine.kernels.cpu.tape import MAX_TAPED_TOKENS, Buffers, Tape
-from engine.kernels.memory import HugePageArena
+from tailrace.engine.kernels.backend import AttentionSpec, Backend, Forward, LayerCache, Matrix, PagedBatch
+from tailrace.engine.kernels.cpu.cache import STRIP, CpuCache, padded_head_dim
+from tailrace.engine.kernels.cpu.levels import load_level
+from tailrace.engine.kernels.cpu.tape import MAX_TAPED_TOKENS, Buffers, Tape
+from tailrace.engine.kernels.memory import HugePageArena
 
 INPUT_GROUP = 64
 NO_WINDOW = 1 << 31

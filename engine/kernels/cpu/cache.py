@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.kernels.backend import TOKENS_PER_BLOCK, LayerCache
-from engine.kernels.memory import lazy_zeros
+from tailrace.engine.kernels.backend import TOKENS_PER_BLOCK, LayerCache
+from tailrace.engine.kernels.memory import lazy_zeros
 
 STRIP = 16
 

@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from engine.kernels.backend import LayerCache
-from engine.kernels.memory import lazy_zeros
+from tailrace.engine.kernels.backend import LayerCache
+from tailrace.engine.kernels.memory import lazy_zeros
 
 MAX_TAPED_TOKENS = 64  # with more, the arithmetic dwarfs the calls
 

@@ -8,9 +8,9 @@ import logging
 
 import torch
 
-from engine.kernels.backend import Backend
-from engine.kernels.cuda.trial import check_against_twin
-from engine.kernels.plain import PlainBackend
+from tailrace.engine.kernels.backend import Backend
+from tailrace.engine.kernels.cuda.trial import check_against_twin
+from tailrace.engine.kernels.plain import PlainBackend
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ def load_backend(device: torch.device, dtype: torch.dtype, required: bool = Fals
 def _load(device: torch.device, dtype: torch.dtype) -> Backend:
     if importlib.util.find_spec("triton") is None:
         raise ImportError("they need Triton, which the `cuda` extra installs: pip install 'tailrace[cuda]'")
-    from engine.kernels.cuda.backend import CudaBackend
+    from tailrace.engine.kernels.cuda.backend import CudaBackend
 
     backend = CudaBackend(device, dtype)
     check_against_twin(backend)

@@ -17,8 +17,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.kernels.backend import TOKENS_PER_BLOCK, AttentionSpec, PagedBatch
-from engine.kernels.plain import PlainCache
+from tailrace.engine.kernels.backend import TOKENS_PER_BLOCK, AttentionSpec, PagedBatch
+from tailrace.engine.kernels.plain import PlainCache
 
 MAX_SPLITS = 32
 _NO_WINDOW = 2**30

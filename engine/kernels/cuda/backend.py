@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from engine.kernels.backend import AttentionSpec, LayerCache, Matrix, PagedBatch
-from engine.kernels.cuda import attention, cache_write, norm, products, sampling
-from engine.kernels.plain import PlainBackend, PlainCache, PlainMatrix
+from tailrace.engine.kernels.backend import AttentionSpec, LayerCache, Matrix, PagedBatch
+from tailrace.engine.kernels.cuda import attention, cache_write, norm, products, sampling
+from tailrace.engine.kernels.plain import PlainBackend, PlainCache, PlainMatrix
 
 
 class CudaBackend(PlainBackend):

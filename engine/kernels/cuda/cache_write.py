@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.kernels.backend import TOKENS_PER_BLOCK, AttentionSpec, PagedBatch
-from engine.kernels.plain import PlainCache
+from tailrace.engine.kernels.backend import TOKENS_PER_BLOCK, AttentionSpec, PagedBatch
+from tailrace.engine.kernels.plain import PlainCache
 
 
 def rotate_and_cache(qkv: Tensor, spec: AttentionSpec, cache: PlainCache, batch: PagedBatch) -> Tensor:

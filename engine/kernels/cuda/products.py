@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.kernels.plain import PlainMatrix
+from tailrace.engine.kernels.plain import PlainMatrix
 
 
 def gate(both: Tensor) -> Tensor:

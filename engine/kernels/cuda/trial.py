@@ -10,8 +10,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from engine.kernels.backend import TOKENS_PER_BLOCK, AttentionSpec, Backend, HeadNorm, PagedBatch
-from engine.kernels.plain import PlainBackend
+from tailrace.engine.kernels.backend import TOKENS_PER_BLOCK, AttentionSpec, Backend, HeadNorm, PagedBatch
+from tailrace.engine.kernels.plain import PlainBackend
 
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}  # of a row's length
 Results = Iterator[tuple[str, Tensor]]

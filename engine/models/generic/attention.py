@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from engine.kernels.backend import TOKENS_PER_BLOCK, AttentionSpec, Backend, LayerCache, PagedBatch
+from tailrace.engine.kernels.backend import TOKENS_PER_BLOCK, AttentionSpec, Backend, LayerCache, PagedBatch
 
 PAGED, SURVEY = "tailrace", "tailrace_survey"
 UNSUPPORTED_OPTIONS = {

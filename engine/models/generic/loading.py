@@ -8,12 +8,12 @@ from typing import Any
 import torch
 import transformers
 
-from engine.kernels.backend import Backend
-from engine.models.config import read_json
-from engine.models.generic.model import GenericModel
-from engine.models.generic.vocabulary import pack_vocabulary
-from engine.models.packing import pack_module
-from engine.models.weights import FLOATS, Checkpoint, RandomWeights
+from tailrace.engine.kernels.backend import Backend
+from tailrace.engine.models.config import read_json
+from tailrace.engine.models.generic.model import GenericModel
+from tailrace.engine.models.generic.vocabulary import pack_vocabulary
+from tailrace.engine.models.packing import pack_module
+from tailrace.engine.models.weights import FLOATS, Checkpoint, RandomWeights
 
 
 def load_generic(

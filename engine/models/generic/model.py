@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.kernels.backend import TOKENS_PER_BLOCK, Backend, LayerCache, PagedBatch
-from engine.models.generic.attention import PAGED, SURVEY, Step, Survey, handled_by
-from engine.models.model import Model
+from tailrace.engine.kernels.backend import TOKENS_PER_BLOCK, Backend, LayerCache, PagedBatch
+from tailrace.engine.models.generic.attention import PAGED, SURVEY, Step, Survey, handled_by
+from tailrace.engine.models.model import Model
 
 TRIAL_LENGTH = 8
 TOLERANCE = {torch.float32: 0.03, torch.float16: 0.05, torch.bfloat16: 0.15}  # of the logits' spread; allows for int8

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from engine.kernels.backend import Backend
-from engine.models.packing import PackedLinear
+from tailrace.engine.kernels.backend import Backend
+from tailrace.engine.models.packing import PackedLinear
 
 
 class Vocabulary:

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
 
-from engine.scheduler.blocks import BlockPool
-from engine.scheduler.ranks import Ranks
-from engine.scheduler.sequence import Request
-from ipc.handover import EndWrite, Fetch, Piece, RankDone, ToBorrower, WritePiece
+from tailrace.engine.scheduler.blocks import BlockPool
+from tailrace.engine.scheduler.ranks import Ranks
+from tailrace.engine.scheduler.sequence import Request
+from tailrace.ipc.handover import EndWrite, Fetch, Piece, RankDone, ToBorrower, WritePiece
 
 log = logging.getLogger(__name__)
 PATIENCE_SECONDS = 5.0

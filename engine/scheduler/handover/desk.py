@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from hashlib import sha256
 
-from engine.scheduler.blocks import BlockPool
-from engine.scheduler.handover.borrower import Borrower
-from engine.scheduler.handover.lender import Lender
-from engine.scheduler.ranks import Ranks
-from engine.scheduler.sequence import Request, Sequence
-from ipc.codec import encode
-from ipc.handover import Piece, RankDone
+from tailrace.engine.scheduler.blocks import BlockPool
+from tailrace.engine.scheduler.handover.borrower import Borrower
+from tailrace.engine.scheduler.handover.lender import Lender
+from tailrace.engine.scheduler.ranks import Ranks
+from tailrace.engine.scheduler.sequence import Request, Sequence
+from tailrace.ipc.codec import encode
+from tailrace.ipc.handover import Piece, RankDone
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
 
-from engine.scheduler.blocks import BlockPool
-from engine.scheduler.ranks import Ranks
-from ipc.handover import Fetch, Fetched, Piece, RankDone, ReadBlocks
+from tailrace.engine.scheduler.blocks import BlockPool
+from tailrace.engine.scheduler.ranks import Ranks
+from tailrace.ipc.handover import Fetch, Fetched, Piece, RankDone, ReadBlocks
 
 LEASE_SECONDS = 30.0
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from ipc import curve
-from ipc.control import Address
-from ipc.handover import Fetch, ToBorrower
-from ipc.hostnames import is_loopback, numeric_host
-from ipc.settings import Settings
-from ipc.sockets import Hub, Link
+from tailrace.ipc import curve
+from tailrace.ipc.control import Address
+from tailrace.ipc.handover import Fetch, ToBorrower
+from tailrace.ipc.hostnames import is_loopback, numeric_host
+from tailrace.ipc.settings import Settings
+from tailrace.ipc.sockets import Hub, Link
 
 
 class HandoverSockets:

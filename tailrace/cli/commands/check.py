@@ -26,4 +26,4 @@ def run(arguments: argparse.Namespace) -> None:
     if not 0 < arguments.timeout <= 86400:
         raise ValueError("--timeout must be above 0 and at most 86400")
     order = {name: getattr(arguments, name) for name in ("plugin", "text", "lmi_dialect", "timeout")} | {"body": body}
-    os.execv(sys.executable, [sys.executable, "-P", "-m", "workers.check", json.dumps(order)])
+    os.execv(sys.executable, [sys.executable, "-P", "-m", "tailrace.workers.check", json.dumps(order)])

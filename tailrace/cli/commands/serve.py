@@ -2,8 +2,8 @@
 
 import argparse
 
-from ipc.settings import Settings
 from tailrace.cli.flags import add_settings, read_settings
+from tailrace.ipc.settings import Settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +26,7 @@ async def _serve(settings: Settings) -> None:
     from msgspec.structs import replace
     from setproctitle import setproctitle
 
-    from ipc.child import start_logging
+    from tailrace.ipc.child import start_logging
     from tailrace.launcher.launch import launch, until_started
     from tailrace.launcher.places import listen
 

@@ -5,10 +5,10 @@ import os
 
 import uvloop
 
-from ipc import child
-from ipc.control import Start
 from tailrace.connection import Connection
 from tailrace.gateways.lifetime import serve_until_stopped
+from tailrace.ipc import child
+from tailrace.ipc.control import Start
 
 _FLUSH_SECONDS = 2
 

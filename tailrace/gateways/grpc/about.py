@@ -7,6 +7,7 @@ import time
 import zipfile
 from collections.abc import AsyncIterator
 from datetime import UTC, datetime
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,12 @@ from grpc_health.v1 import health_pb2
 from smg_grpc_proto import vllm_engine_pb2 as pb
 from smg_grpc_proto.generated import common_pb2
 
-import tailrace
-from ipc.client import Error
-from ipc.control import Start
-from ipc.settings import TOKENS_PER_BLOCK
 from tailrace.connection import Connection
 from tailrace.gateways.grpc.generate import fail
 from tailrace.gateways.stream import Stream
+from tailrace.ipc.client import Error
+from tailrace.ipc.control import Start
+from tailrace.ipc.settings import TOKENS_PER_BLOCK
 
 SERVICE = "vllm.grpc.engine.VllmEngine"
 _SERVING = ("ready", "full", "recovering")
@@ -100,7 +100,7 @@ class About:
             max_running_requests=self._start.settings.max_num_seqs,
         )
         now = datetime.now(UTC).isoformat()
-        return pb.GetLoadsResponse(timestamp=now, version=tailrace.__version__, dp_rank_count=1, loads=[load])
+        return pb.GetLoadsResponse(timestamp=now, version=metadata.version("tailrace"), dp_rank_count=1, loads=[load])
 
     async def tokenizer(self, request: Any, context: Any) -> AsyncIterator[Any]:
         archive = await asyncio.to_thread(_zip_tokenizer, Path(self._start.model.tokenizer_folder))

@@ -7,11 +7,11 @@ import grpc
 from google.protobuf.message import DecodeError
 from smg_grpc_proto import vllm_engine_pb2 as pb
 
-from ipc.client import Error
-from ipc.frames import unframe
-from ipc.settings import Settings
 from tailrace.connection import Connection
 from tailrace.gateways.stream import Stream
+from tailrace.ipc.client import Error
+from tailrace.ipc.frames import unframe
+from tailrace.ipc.settings import Settings
 
 _ABORTED = 499
 _CODES = {

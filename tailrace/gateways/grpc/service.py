@@ -9,12 +9,12 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest
 from smg_grpc_proto import vllm_engine_pb2 as pb
 from smg_grpc_proto.generated import common_pb2
 
-from ipc.control import Start
 from tailrace.connection import Connection
 from tailrace.gateways.api_keys import ApiKeys
 from tailrace.gateways.grpc.about import SERVICE, About
 from tailrace.gateways.grpc.cache import Cache
 from tailrace.gateways.grpc.generate import Generations
+from tailrace.ipc.control import Start
 
 _unary, _stream = grpc.unary_unary_rpc_method_handler, grpc.unary_stream_rpc_method_handler
 

@@ -7,11 +7,11 @@ import socket
 import uvicorn
 import uvloop
 
-from ipc import child
-from ipc.control import Start
 from tailrace.connection import Connection
 from tailrace.gateways.http.app import App
 from tailrace.gateways.lifetime import serve_until_stopped
+from tailrace.ipc import child
+from tailrace.ipc.control import Start
 
 _FLUSH_SECONDS = 5
 _IDLE_CONNECTION_SECONDS = 75  # longer than clients and load balancers keep theirs, so that they close first

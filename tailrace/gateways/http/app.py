@@ -2,8 +2,6 @@
 
 import msgspec
 
-from ipc.client import Error, Health
-from ipc.settings import Settings
 from tailrace.connection import Connection
 from tailrace.gateways.api_keys import ApiKeys
 from tailrace.gateways.http import metrics
@@ -11,6 +9,8 @@ from tailrace.gateways.http.addressing import MAX_HEADER_LENGTH, METHODS, REQUES
 from tailrace.gateways.http.relay import Relay
 from tailrace.gateways.http.replies import Message, Receive, Send, send_error, send_whole, with_header
 from tailrace.gateways.stream import Stream
+from tailrace.ipc.client import Error, Health
+from tailrace.ipc.settings import Settings
 
 _ALIVE: tuple[Health, ...] = ("ready", "full", "recovering", "draining")
 _PROBES: dict[str, tuple[Health, ...]] = {"/health": _ALIVE, "/ping": _ALIVE, "/ready": ("ready",)}

@@ -2,9 +2,9 @@
 
 import asyncio
 
-from ipc.client import Error
 from tailrace.gateways.http.replies import Receive, Send, error_json, send_error, send_whole
 from tailrace.gateways.stream import Stream
+from tailrace.ipc.client import Error
 
 _KEEP_ALIVE_SECONDS = 2.0
 _EVENT_STREAM = "text/event-stream"

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from ipc.client import Error
+from tailrace.ipc.client import Error
 
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]

@@ -11,14 +11,14 @@ from pathlib import Path
 import torch
 from tokenizers import Tokenizer
 
-from engine.executor.startup import load_rank
-from engine.scheduler.core import Scheduler, Wires
-from engine.scheduler.handover.desk import OtherEngines
-from ipc import log, plans
-from ipc.codec import Decoder
-from ipc.control import Addresses, Start
-from ipc.generation import Prompt, Sampling
-from ipc.settings import Settings
+from tailrace.engine.executor.startup import load_rank
+from tailrace.engine.scheduler.core import Scheduler, Wires
+from tailrace.engine.scheduler.handover.desk import OtherEngines
+from tailrace.ipc import log, plans
+from tailrace.ipc.codec import Decoder
+from tailrace.ipc.control import Addresses, Start
+from tailrace.ipc.generation import Prompt, Sampling
+from tailrace.ipc.settings import Settings
 from tailrace.launcher.model import resolve_model
 from tests.servers import model_folder
 

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engine.executor import startup
-from engine.executor.drafting.drafter import StepCost, best_length
-from engine.executor.drafting.ngram import Lookup
+from tailrace.engine.executor import startup
+from tailrace.engine.executor.drafting.drafter import StepCost, best_length
+from tailrace.engine.executor.drafting.ngram import Lookup
 from tests.engine.executor.rig import REQUESTS, Engine, new_folder, tiny_model
 from tests.engine.executor.test_executor import expected
 

@@ -5,12 +5,12 @@ from functools import cache
 import pytest
 import torch
 
-from engine.executor import capacity
-from engine.executor.pipeline import Pipeline
-from engine.executor.rehearsal import rehearse_largest_step
-from engine.executor.transfer import Fence
-from ipc.generation import Image, Prompt
-from ipc.plans import Plan
+from tailrace.engine.executor import capacity
+from tailrace.engine.executor.pipeline import Pipeline
+from tailrace.engine.executor.rehearsal import rehearse_largest_step
+from tailrace.engine.executor.transfer import Fence
+from tailrace.ipc.generation import Image, Prompt
+from tailrace.ipc.plans import Plan
 from tests.engine.executor.rig import REQUESTS, Engine, new_sequence, tiny_model
 from tests.servers import model_folder
 

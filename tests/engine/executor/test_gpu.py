@@ -5,9 +5,9 @@ import importlib.util
 import pytest
 import torch
 
-from engine.executor import capacity
-from engine.executor.groups.distributed import Meeting
-from engine.kernels import select_backend
+from tailrace.engine.executor import capacity
+from tailrace.engine.executor.groups.distributed import Meeting
+from tailrace.engine.kernels import select_backend
 from tests.gpu.pretend import GPU, Graph, Kernels, PretendGpu
 from tests.gpu.ranks import RankOnAGpu, no_host_waits, on_gpu
 
@@ -60,7 +60,7 @@ def test_running_out_of_memory_names_the_settings_that_help(monkeypatch):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
     monkeypatch.setattr(Kernels, "new_cache", refuse)
-    monkeypatch.setattr("engine.kernels.cuda.check_against_twin", lambda backend: None)
+    monkeypatch.setattr("tailrace.engine.kernels.cuda.check_against_twin", lambda backend: None)
     with pytest.raises(ValueError, match="--kv-cache-tokens"):
         on_gpu()
 

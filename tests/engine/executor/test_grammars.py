@@ -10,11 +10,11 @@ from types import SimpleNamespace
 import pytest
 from tokenizers import Tokenizer
 
-from engine.executor.grammars import budget
-from engine.executor.grammars.compiler import Compiler
-from engine.executor.grammars.compiling import MAX_GRAMMAR_BYTES
-from ipc.generation import Grammar, Thinking
-from ipc.plans import CompileGrammar
+from tailrace.engine.executor.grammars import budget
+from tailrace.engine.executor.grammars.compiler import Compiler
+from tailrace.engine.executor.grammars.compiling import MAX_GRAMMAR_BYTES
+from tailrace.ipc.generation import Grammar, Thinking
+from tailrace.ipc.plans import CompileGrammar
 from tests.engine.executor.rig import EOS, Engine, encode, tiny_model
 
 SCHEMA = {

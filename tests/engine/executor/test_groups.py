@@ -12,12 +12,12 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from engine.executor.groups.shared_memory import SharedMemoryGroup
-from ipc import plans
-from ipc.control import Address, Progress, Ready
-from ipc.generation import Grammar
-from ipc.pipe import Pipe
-from ipc.sockets import Hub, Waiter
+from tailrace.engine.executor.groups.shared_memory import SharedMemoryGroup
+from tailrace.ipc import plans
+from tailrace.ipc.control import Address, Progress, Ready
+from tailrace.ipc.generation import Grammar
+from tailrace.ipc.pipe import Pipe
+from tailrace.ipc.sockets import Hub, Waiter
 from tests.engine.executor.rig import REQUESTS, Engine, Requests, new_folder, start_for, tiny_model
 from tests.servers import free_port
 
@@ -80,7 +80,10 @@ def ranks(size, model, store=None, **settings):
             ours, theirs = socket.socketpair()
             with theirs:
                 children.append(
-                    (subprocess.Popen([sys.executable, "-P", "-m", "engine.executor"], stdin=theirs), Pipe(ours))
+                    (
+                        subprocess.Popen([sys.executable, "-P", "-m", "tailrace.engine.executor"], stdin=theirs),
+                        Pipe(ours),
+                    )
                 )
             children[-1][1].send(replace(start, addresses=replace(start.addresses, plans=[address])))
         for _, pipe in children:

@@ -6,12 +6,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engine.executor.sampling.edits import mask_on_device, mask_on_host
-from engine.executor.sampling.randomness import stream_key, uniform
-from engine.executor.sampling.sampler import Sampler
-from engine.executor.sequence import Row, Sequence
-from engine.kernels import select_backend
-from ipc.generation import Sampling
+from tailrace.engine.executor.sampling.edits import mask_on_device, mask_on_host
+from tailrace.engine.executor.sampling.randomness import stream_key, uniform
+from tailrace.engine.executor.sampling.sampler import Sampler
+from tailrace.engine.executor.sequence import Row, Sequence
+from tailrace.engine.kernels import select_backend
+from tailrace.ipc.generation import Sampling
 from tests.engine.executor.rig import EOS, Engine, new_sequence
 
 VOCABULARY = 12

@@ -15,9 +15,9 @@ import pytest
 import torch
 from smg_grpc_proto import vllm_engine_pb2 as pb
 
-from engine.executor import startup
-from engine.executor.drafting.drafter import StepCost
-from ipc.frames import unframe
+from tailrace.engine.executor import startup
+from tailrace.engine.executor.drafting.drafter import StepCost
+from tailrace.ipc.frames import unframe
 from tests.engine.executor.rig import start_for, tiny_model, tokenizer
 from tests.rig import Rig
 from tests.servers import SMALL, serve

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from engine.kernels import TOKENS_PER_BLOCK, AttentionSpec, HeadNorm, PagedBatch
-from engine.kernels.cpu.levels import runnable_levels
-from engine.kernels.plain import PlainBackend
+from tailrace.engine.kernels import TOKENS_PER_BLOCK, AttentionSpec, HeadNorm, PagedBatch
+from tailrace.engine.kernels.cpu.levels import runnable_levels
+from tailrace.engine.kernels.plain import PlainBackend
 
 TWIN = PlainBackend(torch.device("cpu"), torch.float32)
 every_level = pytest.mark.parametrize("level", runnable_levels())

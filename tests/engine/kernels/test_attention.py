@@ -5,8 +5,8 @@ import psutil
 import pytest
 import torch
 
-from engine.kernels.cpu.backend import CpuBackend
-from engine.kernels.plain import rotate
+from tailrace.engine.kernels.cpu.backend import CpuBackend
+from tailrace.engine.kernels.plain import rotate
 from tests.engine.kernels.cases import TWIN, Sequences, attention_spec, every_level, ints, normal, relative_error
 
 SPECS = {

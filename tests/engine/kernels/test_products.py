@@ -4,7 +4,7 @@ from functools import partial
 import pytest
 import torch
 
-from engine.kernels.cpu.backend import CpuBackend
+from tailrace.engine.kernels.cpu.backend import CpuBackend
 from tests.engine.kernels.cases import TWIN, every_level, exact_in_bfloat16, normal, relative_error
 
 pytestmark = every_level

@@ -3,9 +3,9 @@ import itertools
 import pytest
 import torch
 
-from engine.kernels.cpu.backend import CpuBackend
-from engine.kernels.cpu.levels import runnable_levels
-from engine.kernels.plain import cut_logits
+from tailrace.engine.kernels.cpu.backend import CpuBackend
+from tailrace.engine.kernels.cpu.levels import runnable_levels
+from tailrace.engine.kernels.plain import cut_logits
 from tests.engine.kernels.cases import TWIN, every_level, ints, normal
 
 every_backend = pytest.mark.parametrize(

@@ -3,8 +3,8 @@ import os
 import pytest
 import torch
 
-from engine.kernels import select_backend, usable_cores
-from engine.kernels.cpu import levels
+from tailrace.engine.kernels import select_backend, usable_cores
+from tailrace.engine.kernels.cpu import levels
 
 
 @pytest.fixture(autouse=True)
@@ -28,7 +28,7 @@ def test_another_precision_is_honoured_by_the_twin(dtype, caplog):
 
 
 def test_without_the_extension_the_twin_runs_and_says_so(monkeypatch, caplog):
-    monkeypatch.setattr(levels, "__package__", "engine.kernels")  # where there is no build
+    monkeypatch.setattr(levels, "__package__", "tailrace.engine.kernels")  # where there is no build
     assert select_backend().name == "plain"
     assert "not built" in caplog.text
     for settings in ({"name": "cpu"}, {"quantization": "int8"}):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from engine.kernels.cpu.backend import CpuBackend
+from tailrace.engine.kernels.cpu.backend import CpuBackend
 from tests.engine.kernels.cases import Sequences, attention_spec, normal
 
 WIDTH = 64

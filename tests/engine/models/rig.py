@@ -10,9 +10,9 @@ import transformers
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 
-from engine.kernels.backend import TOKENS_PER_BLOCK, PagedBatch
-from engine.kernels.plain import PlainBackend
-from engine.models import SingleRank, load_model
+from tailrace.engine.kernels.backend import TOKENS_PER_BLOCK, PagedBatch
+from tailrace.engine.kernels.plain import PlainBackend
+from tailrace.engine.models import SingleRank, load_model
 
 PLAIN = PlainBackend(torch.device("cpu"), torch.float32)
 VOCABULARY = 211

@@ -6,8 +6,8 @@ import pytest
 import torch
 import transformers
 
-from engine.models.config import FAMILIES, parse_decoder
-from ipc.generation import Image
+from tailrace.engine.models.config import FAMILIES, parse_decoder
+from tailrace.ipc.generation import Image
 from tests.engine.models import rig
 from tests.engine.models.rig import assert_close, edit_config, edit_tensors, load, paged_logits, reference_logits
 
@@ -147,8 +147,8 @@ def test_dummy_weights_need_only_a_config_and_are_one_model_on_any_number_of_ran
 
 MEASURE = """
 import sys
-from engine.kernels import select_backend
-from engine.models import SingleRank, load_model
+from tailrace.engine.kernels import select_backend
+from tailrace.engine.models import SingleRank, load_model
 
 def megabytes(field):
     return next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith(field)) / 1024

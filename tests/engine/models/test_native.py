@@ -3,8 +3,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engine.kernels import select_backend
-from engine.models.sharding import split, split_heads
+from tailrace.engine.kernels import select_backend
+from tailrace.engine.models.sharding import split, split_heads
 from tests.engine.models import rig
 from tests.engine.models.rig import SEQUENCES, assert_close, load, paged_logits, reference_logits, save_tiny
 

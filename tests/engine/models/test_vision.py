@@ -5,7 +5,7 @@ import torch
 import transformers
 from msgspec.structs import replace
 
-from ipc.generation import Array, Image
+from tailrace.ipc.generation import Array, Image
 from tests.engine.models import rig
 from tests.engine.models.rig import assert_close, load
 

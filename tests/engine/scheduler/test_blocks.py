@@ -1,7 +1,7 @@
-from engine.scheduler.blocks import BlockPool
-from engine.scheduler.sequence import Request, Sequence
-from ipc.generation import Image, Prompt, Sampling
-from ipc.log import Submit
+from tailrace.engine.scheduler.blocks import BlockPool
+from tailrace.engine.scheduler.sequence import Request, Sequence
+from tailrace.ipc.generation import Image, Prompt, Sampling
+from tailrace.ipc.log import Submit
 
 
 def publish(pool, *hashes):

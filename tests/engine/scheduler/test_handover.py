@@ -6,13 +6,13 @@ from unittest.mock import Mock
 import msgpack
 import pytest
 
-from engine.scheduler.handover import sockets
-from engine.scheduler.handover.borrower import PATIENCE_SECONDS
-from engine.scheduler.handover.lender import LEASE_SECONDS
-from ipc import handover
-from ipc.codec import Decoder
-from ipc.plans import Capacity
-from ipc.settings import Settings
+from tailrace.engine.scheduler.handover import sockets
+from tailrace.engine.scheduler.handover.borrower import PATIENCE_SECONDS
+from tailrace.engine.scheduler.handover.lender import LEASE_SECONDS
+from tailrace.ipc import handover
+from tailrace.ipc.codec import Decoder
+from tailrace.ipc.plans import Capacity
+from tailrace.ipc.settings import Settings
 from tests.rig import Rig
 from tests.toy_rank import ToyRank
 

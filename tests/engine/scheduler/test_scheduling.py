@@ -3,7 +3,7 @@ from functools import partial
 import msgpack
 import pytest
 
-from ipc.plans import Capacity
+from tailrace.ipc.plans import Capacity
 from tests.rig import Rig
 from tests.toy_rank import ToyRank
 

@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 
 import tailrace
-from ipc.generation import Grammar
 from tailrace import Client, GuidedDecodingParams, KvCacheConfig, SamplingParams
 from tailrace.api.llm_arguments import read_arguments
 from tailrace.api.sampling import request_fields
+from tailrace.ipc.generation import Grammar
 
 
 def test_tensorrt_llm_arguments_become_settings():
@@ -78,9 +78,3 @@ def test_every_public_name_resolves():
 def test_plugin_types_import_no_sockets():
     code = "import sys; from tailrace import Formatter, PostprocArgs; assert not {'zmq', 'torch'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
-
-
-def test_a_users_own_ipc_module_gets_a_clear_message(tmp_path):
-    (tmp_path / "ipc.py").touch()
-    done = subprocess.run([sys.executable, "-c", "import tailrace"], cwd=tmp_path, capture_output=True, text=True)
-    assert "ipc.py hides the `ipc` package" in done.stderr

@@ -8,9 +8,9 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
-from ipc.curve import new_key
 from tailrace import LLM, Client, EngineError, SamplingParams
 from tailrace.api import watch
+from tailrace.ipc.curve import new_key
 from tests.servers import free_port, model_folder, wait_for
 from tests.tailrace.replays import ENDLESS, SENTENCE
 

@@ -5,9 +5,9 @@ import sys
 import pytest
 from msgspec.structs import replace
 
-from ipc.settings import Settings
 from tailrace.cli.flags import read_settings
 from tailrace.cli.main import parse
+from tailrace.ipc.settings import Settings
 from tests.servers import TAILRACE
 
 WANTED = Settings(model="m", max_model_len=4096, dtype="bfloat16", trust_remote_code=True, revision="1e10")

@@ -5,8 +5,8 @@ import asyncio
 import pytest
 from hypothesis import given
 
-from ipc.pool import Cancel
 from tailrace import Formatter, RequestProcessor
+from tailrace.ipc.pool import Cancel
 from tests.rig import Rig
 from tests.workers.adapters.cases import (
     CHAT,

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine.replay.player import Player
-from ipc.generation import Failure, Logprob
-from ipc.log import Events, Failed
+from tailrace.engine.replay.player import Player
+from tailrace.ipc.generation import Failure, Logprob
+from tailrace.ipc.log import Events, Failed
 from tests.rig import Rig
 from tests.servers import SMALL
 from tests.workers.adapters.cases import (

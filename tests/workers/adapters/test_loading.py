@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from tailrace.workers.registry import load_plugins
 from tests.rig import Rig
 from tests.servers import SMALL, model_folder, serve
 from tests.workers.adapters.cases import CHAT, MESSAGES, ROOT, SENTENCE, invoke, module_of, trace_of
 from tests.workers.adapters.test_fastdeploy import gathered
-from workers.registry import load_plugins
 
 SHOUT = """
 from tailrace import Formatter

@@ -4,12 +4,12 @@ from pathlib import Path
 
 import pytest
 
+from tailrace.workers.check.parsers import check_parser
+from tailrace.workers.parsers.think import ThinkParser
+from tailrace.workers.parsers.tools import HermesParser, LlamaParser, MistralParser
 from tests.servers import TAILRACE
 from tests.workers.adapters.cases import ROOT
 from tests.workers.check import faulty
-from workers.check.parsers import check_parser
-from workers.parsers.think import ThinkParser
-from workers.parsers.tools import HermesParser, LlamaParser, MistralParser
 
 HERE = Path(__file__).parent
 STUCK = """

@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 from PIL import Image
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
-from workers.images.pictures import cut_tiles, open_url
-from workers.images.reader import load_images
-from workers.images.tiling import Tiling, read_tiling
-from workers.text.tokenizer import Tokenizer
+from tailrace.workers.images.pictures import cut_tiles, open_url
+from tailrace.workers.images.reader import load_images
+from tailrace.workers.images.tiling import Tiling, read_tiling
+from tailrace.workers.text.tokenizer import Tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -145,7 +145,7 @@ def test_a_text_model_has_no_reader(tmp_path):
 WITHOUT_PILLOW = """
 import sys
 sys.modules["PIL"] = sys.modules["numpy"] = sys.modules["torch"] = None
-from workers.images.reader import load_images
+from tailrace.workers.images.reader import load_images
 try:
     load_images(sys.argv[1]).from_chat("<image>", ["data:"], list, 8192)
 except ValueError as error:

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from ipc.generation import Array
-from workers.images.preprocessed import Preprocessed
-from workers.images.reader import ImageReader
-from workers.images.tiling import Tiling
+from tailrace.ipc.generation import Array
+from tailrace.workers.images.preprocessed import Preprocessed
+from tailrace.workers.images.reader import ImageReader
+from tailrace.workers.images.tiling import Tiling
 
 IMAGE = 9
 READER = ImageReader(Tiling(IMAGE, 4, 2, longest_edge=8, resizes=True, splits=True, resample=1), max_pixels=0)

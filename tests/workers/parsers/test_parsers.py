@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tailrace.plugins.parser import Content, Parser, ToolArguments
-from workers.parsers.chain import ParserChain, Parsing
-from workers.parsers.registry import choose_parser
-from workers.parsers.think import ThinkParser
-from workers.parsers.tools import ForcedCallParser, HermesParser, LlamaParser, MistralParser
+from tailrace.workers.parsers.chain import ParserChain, Parsing
+from tailrace.workers.parsers.registry import choose_parser
+from tailrace.workers.parsers.think import ThinkParser
+from tailrace.workers.parsers.tools import ForcedCallParser, HermesParser, LlamaParser, MistralParser
 
 quick = settings(derandomize=True, deadline=None, max_examples=120)
 TOOLS = [{"type": "function", "function": {"name": name}} for name in ("water", "rest")]

@@ -1,12 +1,12 @@
 import pytest
 from msgspec import Raw
 
-from ipc import client, control, pool
-from ipc.codec import Decoder, encode
-from ipc.settings import Settings
-from ipc.sockets import Sent
+from tailrace.ipc import client, control, pool
+from tailrace.ipc.codec import Decoder, encode
+from tailrace.ipc.settings import Settings
+from tailrace.ipc.sockets import Sent
+from tailrace.workers.router.core import Router, Wires
 from tests.rig import Rig
-from workers.router.core import Router, Wires
 
 LONG = [[[300]] * 200]
 BODY = {"prompt": "Hi", "max_tokens": 100}

@@ -12,14 +12,14 @@ from hypothesis import strategies as st
 from msgspec.structs import fields
 from PIL import Image
 
-from engine.replay.player import Player
-from ipc.generation import Grammar, Thinking
+from tailrace.engine.replay.player import Player
+from tailrace.ipc.generation import Grammar, Thinking
+from tailrace.workers.routes.openai_chat import ChatRequest
+from tailrace.workers.routes.openai_completions import CompletionRequest
+from tailrace.workers.routes.openai_messages import Conversation
 from tests.rig import Rig
 from tests.workers.routes.openai_answers import BED, CHAT, COMPLETIONS, HELLO, PARSERS, TOOLS, ask, body_for, saying
 from tests.workers.text.vocabularies import SMOL, real
-from workers.routes.openai_chat import ChatRequest
-from workers.routes.openai_completions import CompletionRequest
-from workers.routes.openai_messages import Conversation
 
 VISION = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SHOWS_ALL = "{{ messages | tojson }}\n{{ tools | tojson }}\n{{ mood }}"

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from engine.replay.player import Player
-from ipc.generation import Logprob
+from tailrace.engine.replay.player import Player
+from tailrace.ipc.generation import Logprob
 from tailrace.plugins.parser import Content, Parser
 from tests.rig import Rig
 from tests.workers.routes.openai_answers import CHAT, COMPLETIONS, HELLO, PARSERS, ask, body_for, saying, steps_of

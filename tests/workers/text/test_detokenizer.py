@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tailrace.workers.text.detokenizer import Detokenizer
+from tailrace.workers.text.tokenizer import Tokenizer
 from tests.workers.text import vocabularies
 from tests.workers.text.vocabularies import SMOL, T5, real, save
-from workers.text.detokenizer import Detokenizer
-from workers.text.tokenizer import Tokenizer
 
 quick = settings(derandomize=True, deadline=None, max_examples=120)
 TRAINED = ("byte_fallback", "unusual_byte_fallback", "word_piece", "word_suffix")

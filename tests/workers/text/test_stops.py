@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from workers.text.stops import StopMatcher
+from tailrace.workers.text.stops import StopMatcher
 
 quick = settings(derandomize=True, deadline=None, max_examples=600)
 stop_lists = st.lists(st.text("ab.", min_size=1, max_size=5), max_size=4)

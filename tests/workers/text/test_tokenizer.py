@@ -8,8 +8,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
+from tailrace.workers.text.tokenizer import Tokenizer
 from tests.workers.text.vocabularies import GPT2, SMOL, T5, byte_fallback, folder_of, real, save
-from workers.text.tokenizer import Tokenizer
 
 CHAT = [
     {"role": "system", "content": "Be brief."},
@@ -63,7 +63,7 @@ def test_a_class_that_rebuilds_its_tokenizer_is_loaded_through_transformers(tmp_
 def test_neither_way_of_loading_imports_torch():
     script = f"""
 import sys
-from workers.text.tokenizer import Tokenizer
+from tailrace.workers.text.tokenizer import Tokenizer
 tokenizer = Tokenizer({folder_of(SMOL)!r})
 assert "transformers" not in sys.modules
 assert tokenizer.huggingface.encode("owl") == tokenizer.encode("owl")

@@ -8,7 +8,7 @@ import tokenizers
 from huggingface_hub import snapshot_download
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
-from workers.text.tokenizer import Tokenizer
+from tailrace.workers.text.tokenizer import Tokenizer
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"

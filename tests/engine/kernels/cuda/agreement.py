@@ -6,8 +6,8 @@ import itertools
 import pytest
 import torch
 
-from engine.kernels import TOKENS_PER_BLOCK, HeadNorm, PagedBatch
-from engine.kernels.plain import cut_logits
+from tailrace.engine.kernels import TOKENS_PER_BLOCK, HeadNorm, PagedBatch
+from tailrace.engine.kernels.plain import cut_logits
 from tests.engine.kernels.cases import TWIN, Sequences, attention_spec, ints, normal, relative_error
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}

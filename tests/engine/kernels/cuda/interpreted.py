@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from engine.executor import startup
-from engine.kernels import cuda
-from engine.kernels.cuda.backend import CudaBackend
+from tailrace.engine.executor import startup
+from tailrace.engine.kernels import cuda
+from tailrace.engine.kernels.cuda.backend import CudaBackend
 from tests.engine.executor.rig import Engine, tiny_model
 from tests.engine.kernels.cuda.agreement import SPECS, Arithmetic, Sampling
 

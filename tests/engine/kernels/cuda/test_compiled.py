@@ -14,7 +14,7 @@ triton = pytest.importorskip("triton")
 
 from triton.backends.compiler import GPUTarget  # noqa: E402
 
-from engine.kernels.cuda.backend import CudaBackend  # noqa: E402
+from tailrace.engine.kernels.cuda.backend import CudaBackend  # noqa: E402
 
 SHARED_MEMORY = 99 * 1024  # for one program, on the GPUs that have the least
 BACKEND = CudaBackend(torch.device("cpu"), torch.bfloat16)
