@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Raw, Struct
 
-from tailrace.ipc.cache import CacheQuery, CacheReply
+from tailrace.ipc.kv_events import CacheQuery, CacheReply
 from tailrace.ipc.status import Status
 
 VERSION = 1

@@ -7,7 +7,7 @@ A plan never repeats tokens that the ranks sampled, so it can be sent while the 
 
 from msgspec import Struct
 
-from tailrace.ipc import handover
+from tailrace.ipc import kv_transfer
 from tailrace.ipc.generation import Grammar, Image, Logprob, Sampling
 from tailrace.ipc.settings import TOKENS_PER_BLOCK
 
@@ -105,5 +105,5 @@ class GrammarCompiled(_Message):
     error: str | None = None
 
 
-ToRank = Plan | CompileGrammar | handover.ToRank
-FromRank = RankHello | StepResult | GrammarCompiled | handover.FromHandover
+ToRank = Plan | CompileGrammar | kv_transfer.ToRank
+FromRank = RankHello | StepResult | GrammarCompiled | kv_transfer.FromHandover

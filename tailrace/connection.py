@@ -9,10 +9,10 @@ from msgspec import Raw
 
 from tailrace.ipc import client
 from tailrace.ipc.aio import LoopLink
-from tailrace.ipc.cache import CacheQuery, CacheReply
 from tailrace.ipc.client import Error, Health
 from tailrace.ipc.codec import encode
 from tailrace.ipc.control import Address
+from tailrace.ipc.kv_events import CacheQuery, CacheReply
 from tailrace.ipc.sockets import Link
 from tailrace.ipc.status import Status
 

@@ -16,11 +16,11 @@ from msgspec.structs import replace
 
 from tailrace.engine.replay.player import Player
 from tailrace.engine.scheduler import core as scheduler_core
-from tailrace.engine.scheduler.handover.desk import OtherEngines
-from tailrace.ipc import client, control, log, plans, pool
+from tailrace.engine.scheduler.kv_transfer.connector import OtherEngines
+from tailrace.ipc import client, control, event_log, plans, pool
 from tailrace.ipc.blame import NOTE_BYTES
 from tailrace.ipc.codec import Decoder, encode
-from tailrace.ipc.handover import FromHandover
+from tailrace.ipc.kv_transfer import FromHandover
 from tailrace.ipc.settings import Settings
 from tailrace.ipc.sockets import Sent
 from tailrace.launcher.model import resolve_model
@@ -206,7 +206,7 @@ class Rig:
             self._to_scheduler(sender, frame)
             self.scheduler.step()
         elif receiver in self.workers:
-            self.workers[receiver].handle(_read(pool.ToWorker | log.Events, frame))
+            self.workers[receiver].handle(_read(pool.ToWorker | event_log.Events, frame))
         elif receiver == b"rank-%d" % self._generation:
             self._to_rank(receiver, _read(plans.ToRank, frame))
 
@@ -216,7 +216,7 @@ class Rig:
         elif sender == b"launcher":
             self.router.from_launcher(_read(control.Control, frame))
         elif sender == b"scheduler":
-            self.router.from_scheduler(_read(log.Report, frame))
+            self.router.from_scheduler(_read(event_log.Report, frame))
         else:
             self.router.from_worker(sender, _read(pool.FromWorker, frame))
 
@@ -226,7 +226,7 @@ class Rig:
         elif sender.startswith(b"rank"):
             self.scheduler.from_rank(sender, _read(plans.FromRank, frame))
         else:
-            self.scheduler.from_peer(sender, _read(log.ToScheduler, frame))
+            self.scheduler.from_peer(sender, _read(event_log.ToScheduler, frame))
 
     def _to_rank(self, name, message):
         if isinstance(message, plans.CompileGrammar):

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from tailrace.ipc.generation import Logprob
-from tailrace.ipc.handover import EndWrite, Piece, RankDone, WritePiece
+from tailrace.ipc.kv_transfer import EndWrite, Piece, RankDone, WritePiece
 from tailrace.ipc.plans import NewSequence, StepResult
 from tailrace.ipc.settings import TOKENS_PER_BLOCK
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import uvloop
 from msgspec.structs import replace
 
-from tailrace.ipc import blame, child, log, pool
+from tailrace.ipc import blame, child, event_log, pool
 from tailrace.ipc.aio import LoopLink
 from tailrace.ipc.control import HEARTBEAT_SECONDS, Register, Registered, Start
 from tailrace.ipc.sockets import Link, Waiter
@@ -28,22 +28,22 @@ def main(start: Start, launcher: child.Launcher) -> None:
     tokenizer = Tokenizer(model.tokenizer_folder, model.chat_template, settings.trust_remote_code)
     plugins = load_plugins(settings.plugin)
     check_settings(Context(settings, model, tokenizer, plugins))
-    scheduler: Link[log.ToWorker] = Link(start.addresses.logs[0], log.ToWorker, start.name)
+    scheduler: Link[event_log.ToWorker] = Link(start.addresses.logs[0], event_log.ToWorker, start.name)
     model = replace(model, max_model_len=_ask_context_length(scheduler))
     gc.freeze()
     gc.set_threshold(20_000)  # a step makes thousands of short-lived records, and none of them a cycle
     uvloop.run(_serve(start, launcher, Context(settings, model, tokenizer, plugins), scheduler))
 
 
-def _ask_context_length(scheduler: Link[log.ToWorker]) -> int:
-    scheduler.send(log.Hello())
+def _ask_context_length(scheduler: Link[event_log.ToWorker]) -> int:
+    scheduler.send(event_log.Hello())
     Waiter(scheduler).wait()
     welcome = next(scheduler.receive())
-    assert isinstance(welcome, log.Welcome)
+    assert isinstance(welcome, event_log.Welcome)
     return welcome.max_model_len
 
 
-async def _serve(start: Start, launcher: child.Launcher, context: Context, link: Link[log.ToWorker]) -> None:
+async def _serve(start: Start, launcher: child.Launcher, context: Context, link: Link[event_log.ToWorker]) -> None:
     loop = asyncio.get_running_loop()
     failure: asyncio.Future[None] = loop.create_future()
 

@@ -6,8 +6,8 @@ cuts it, are those of a run with one token a step.
 
 from collections.abc import Callable
 
+from tailrace.ipc.event_log import Tokens
 from tailrace.ipc.generation import Finish, Logprob
-from tailrace.ipc.log import Tokens
 from tailrace.plugins.formatter import Delta, Token
 from tailrace.workers.job import Context, Job
 from tailrace.workers.text.detokenizer import Detokenizer

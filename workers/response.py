@@ -13,7 +13,7 @@ from itertools import chain
 
 from tailrace.ipc.blame import NOBODY
 from tailrace.ipc.client import Error
-from tailrace.ipc.log import Event, Failed, Started, StopChoice, Tokens
+from tailrace.ipc.event_log import Event, Failed, Started, StopChoice, Tokens
 from tailrace.ipc.pool import Assign
 from tailrace.workers.blame import blamed
 from tailrace.workers.job import Call, Context, Job

@@ -6,7 +6,7 @@ rebuild a stream, and what decides its end: the state of its choices, never a fo
 
 from collections.abc import Callable, Iterator
 
-from tailrace.ipc.log import Started, Tokens
+from tailrace.ipc.event_log import Started, Tokens
 from tailrace.plugins.formatter import Delta, RequestInfo, Token, Usage
 from tailrace.workers.best_of import BestOf
 from tailrace.workers.choice import Choice, spell_prompt, speller

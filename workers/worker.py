@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from tailrace.ipc.blame import NOBODY
 from tailrace.ipc.client import Error
-from tailrace.ipc.log import Events, Submit
+from tailrace.ipc.event_log import Events, Submit
 from tailrace.ipc.pool import Assign, Cancel
 from tailrace.workers.blame import blamed, blamed_aside
 from tailrace.workers.job import Call, Context, Job, RefusalError, Reply

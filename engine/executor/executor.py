@@ -10,16 +10,16 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from tailrace.engine.executor.batch import drawing_places
-from tailrace.engine.executor.drafting.drafter import Drafter
-from tailrace.engine.executor.drafting.speculation import add_drafts
+from tailrace.engine.executor.device_copy import Fence, download
 from tailrace.engine.executor.images import Images
-from tailrace.engine.executor.prompt_scores import score_prompts
+from tailrace.engine.executor.input_batch import drawing_places
+from tailrace.engine.executor.model_runner import Shard
+from tailrace.engine.executor.prompt_logprobs import score_prompts
 from tailrace.engine.executor.sampling.sampler import Draws, Sampler
 from tailrace.engine.executor.sequence import Follower, Row, Sequence
-from tailrace.engine.executor.shard import Shard
+from tailrace.engine.executor.spec_decode.drafter import Drafter
+from tailrace.engine.executor.spec_decode.speculation import add_drafts
 from tailrace.engine.executor.step import Step
-from tailrace.engine.executor.transfer import Fence, download
 from tailrace.ipc.plans import Plan, StepResult
 
 

@@ -9,8 +9,8 @@ from bisect import bisect_left
 import numpy as np
 from torch import Tensor
 
+from tailrace.engine.executor.device_copy import upload
 from tailrace.engine.executor.sequence import Row
-from tailrace.engine.executor.transfer import upload
 from tailrace.engine.models import Model
 from tailrace.ipc.generation import Image
 from tailrace.ipc.plans import NewSequence

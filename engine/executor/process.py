@@ -4,10 +4,10 @@ import gc
 
 import torch
 
-from tailrace.engine.executor.grammars.compiler import Compiler
-from tailrace.engine.executor.handover import Handover
+from tailrace.engine.executor.kv_transfer import Handover
 from tailrace.engine.executor.pipeline import Pipeline
 from tailrace.engine.executor.startup import load_rank
+from tailrace.engine.executor.structured_output.compiler import Compiler
 from tailrace.ipc.child import Launcher
 from tailrace.ipc.control import Progress, Start
 from tailrace.ipc.plans import CompileGrammar, GrammarCompiled, Plan, RankHello, ToRank

@@ -6,21 +6,21 @@ from pathlib import Path
 
 import torch
 
+from tailrace.engine.distributed.group import RankGroup, SingleRank
+from tailrace.engine.distributed.process_groups import Meeting
 from tailrace.engine.executor import capacity as sizes
-from tailrace.engine.executor.drafting.drafter import Drafter
-from tailrace.engine.executor.drafting.ngram import NgramDrafter
-from tailrace.engine.executor.drafting.small_model import ModelDrafter
-from tailrace.engine.executor.drafting.vocabulary import check_same_vocabulary
+from tailrace.engine.executor.cuda_graphs import GraphRecorder
 from tailrace.engine.executor.executor import Executor
-from tailrace.engine.executor.grammars.constraints import Constraints
-from tailrace.engine.executor.groups.distributed import Meeting
-from tailrace.engine.executor.padded import GraphRecorder
-from tailrace.engine.executor.rehearsal import measure_step_cost, rehearse_largest_step
+from tailrace.engine.executor.model_runner import Shard
 from tailrace.engine.executor.sampling.sampler import Sampler
-from tailrace.engine.executor.shard import Shard
+from tailrace.engine.executor.spec_decode.draft_model import ModelDrafter
+from tailrace.engine.executor.spec_decode.drafter import Drafter
+from tailrace.engine.executor.spec_decode.ngram import NgramDrafter
+from tailrace.engine.executor.spec_decode.vocabulary import check_same_vocabulary
+from tailrace.engine.executor.structured_output.constraints import Constraints
+from tailrace.engine.executor.warmup import measure_step_cost, rehearse_largest_step
 from tailrace.engine.kernels import Backend, select_backend, usable_cores
 from tailrace.engine.models import Model, load_model
-from tailrace.engine.models.group import RankGroup, SingleRank
 from tailrace.ipc.control import Start
 from tailrace.ipc.plans import Capacity, blocks_for
 

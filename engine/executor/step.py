@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from tailrace.engine.executor.device_copy import Fence
+from tailrace.engine.executor.sampling.logprobs import Scores
 from tailrace.engine.executor.sampling.sampler import Draws
-from tailrace.engine.executor.sampling.scores import Scores
 from tailrace.engine.executor.sequence import Row
-from tailrace.engine.executor.transfer import Fence
 from tailrace.ipc.plans import Plan, StepResult
 
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from tailrace.engine.distributed.group import RankGroup
 from tailrace.engine.kernels.backend import AttentionSpec, Backend, LayerCache, Matrix, PagedBatch
 from tailrace.engine.models.config import DecoderConfig
-from tailrace.engine.models.group import RankGroup
 from tailrace.engine.models.mlp import Experts, Mlp
 from tailrace.engine.models.model import Model
 from tailrace.engine.models.sharding import HeadShard

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from tailrace.engine.distributed.group import RankGroup
 from tailrace.engine.kernels.backend import Backend
 from tailrace.engine.models.config import FAMILIES, architecture, is_native, parse_decoder, read_json
-from tailrace.engine.models.group import RankGroup
 from tailrace.engine.models.model import Model
 from tailrace.engine.models.native import DecoderReader
 from tailrace.engine.models.weights import Checkpoint, RandomWeights
@@ -41,7 +41,7 @@ def load_model(
     name = architecture(raw, str(raw.get("model_type")))
     if group.size > 1:
         raise ValueError(f"architecture {name} is not supported on several ranks; these are: {', '.join(FAMILIES)}")
-    from tailrace.engine.models.generic.loading import load_generic
+    from tailrace.engine.models.transformers_backend.loading import load_generic
 
     return load_generic(folder, name, weights, backend, max_model_len, trust_remote_code, on_progress)
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tailrace.engine.distributed.group import RankGroup
 from tailrace.engine.kernels.backend import AttentionSpec, Backend, HeadNorm, Matrix
 from tailrace.engine.models.config import DecoderConfig
 from tailrace.engine.models.decoder import Decoder, Layer
-from tailrace.engine.models.group import RankGroup
 from tailrace.engine.models.mlp import Experts, Mlp
 from tailrace.engine.models.rotary import rotary_table
 from tailrace.engine.models.sharding import PREFERRED_MULTIPLE, HeadShard, split, split_heads

@@ -16,10 +16,10 @@ from torch import Tensor, nn
 from transformers import Idefics3Config
 from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector, Idefics3VisionTransformer
 
+from tailrace.engine.distributed.group import RankGroup
 from tailrace.engine.kernels.backend import Backend, LayerCache, PagedBatch
 from tailrace.engine.models.config import FAMILIES, parse_decoder, read_json
 from tailrace.engine.models.decoder import Decoder
-from tailrace.engine.models.group import RankGroup
 from tailrace.engine.models.model import Model
 from tailrace.engine.models.native import DecoderReader
 from tailrace.engine.models.packing import pack_module

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import msgspec
 
-from tailrace.ipc.log import Event, Tokens
+from tailrace.ipc.event_log import Event, Tokens
 from tailrace.ipc.textfile import numbered_lines
 
 log = logging.getLogger(__name__)

@@ -11,10 +11,10 @@ from msgspec.structs import replace
 
 from tailrace.engine.replay.trace import Recorder
 from tailrace.engine.scheduler.core import Scheduler, Wires
-from tailrace.engine.scheduler.handover.desk import OtherEngines
-from tailrace.engine.scheduler.handover.sockets import HandoverSockets
+from tailrace.engine.scheduler.kv_transfer.connector import OtherEngines
+from tailrace.engine.scheduler.kv_transfer.sockets import HandoverSockets
 from tailrace.ipc import child, control, plans
-from tailrace.ipc.log import ToScheduler
+from tailrace.ipc.event_log import ToScheduler
 from tailrace.ipc.sockets import Hub, Waiter
 from tailrace.ipc.status import Totals
 

@@ -9,11 +9,11 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
 from itertools import count
 
-from tailrace.engine.scheduler.blocks import BlockPool
+from tailrace.engine.scheduler.kv_cache.block_pool import BlockPool
 from tailrace.engine.scheduler.latencies import Latencies
 from tailrace.engine.scheduler.sequence import Request, Sequence
+from tailrace.ipc.event_log import Tokens
 from tailrace.ipc.generation import Finish
-from tailrace.ipc.log import Tokens
 from tailrace.ipc.plans import Capacity, Plan, StepResult, blocks_for
 from tailrace.ipc.settings import TOKENS_PER_BLOCK
 from tailrace.ipc.status import Totals

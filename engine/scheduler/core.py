@@ -8,19 +8,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tailrace.engine.scheduler.batcher import Batcher
-from tailrace.engine.scheduler.blocks import BlockPool
-from tailrace.engine.scheduler.handover.desk import Desk, OtherEngines
+from tailrace.engine.scheduler.crash_isolation import Suspects
+from tailrace.engine.scheduler.event_log import Logs
 from tailrace.engine.scheduler.intake import Intake
-from tailrace.engine.scheduler.journal import Journal
+from tailrace.engine.scheduler.kv_cache.block_pool import BlockPool
+from tailrace.engine.scheduler.kv_cache.events import Journal
+from tailrace.engine.scheduler.kv_transfer.connector import Desk, OtherEngines
 from tailrace.engine.scheduler.latencies import Latencies
-from tailrace.engine.scheduler.logs import Logs
 from tailrace.engine.scheduler.ranks import Ranks
 from tailrace.engine.scheduler.sequence import Request
-from tailrace.engine.scheduler.suspects import Suspects
-from tailrace.ipc import log, plans
-from tailrace.ipc.cache import CacheQuery, CacheReply
+from tailrace.ipc import event_log, plans
 from tailrace.ipc.generation import Failure
-from tailrace.ipc.handover import FromHandover
+from tailrace.ipc.kv_events import CacheQuery, CacheReply
+from tailrace.ipc.kv_transfer import FromHandover
 from tailrace.ipc.model import ModelInfo
 from tailrace.ipc.settings import TOKENS_PER_BLOCK, Settings
 from tailrace.ipc.status import BlockCounts, RequestCounts, SchedulerStatus, Totals
@@ -33,7 +33,7 @@ class Wires:
     to_peer: Callable[[bytes, object], object]  # a worker or the router
     to_rank: Callable[[bytes, bytes], object]
     other_engines: OtherEngines
-    on_release: Callable[[list[log.Event]], object] | None = None
+    on_release: Callable[[list[event_log.Event]], object] | None = None
 
 
 class Scheduler:
@@ -77,25 +77,25 @@ class Scheduler:
         for reader, events in self._logs.take_unsent(self._now):
             self._wires.to_peer(reader, events)  # if it is gone, its successor reads the log
         while self._pool.num_blocks and self._unwelcomed:
-            self._wires.to_peer(self._unwelcomed.pop(), log.Welcome(self.max_model_len))
+            self._wires.to_peer(self._unwelcomed.pop(), event_log.Welcome(self.max_model_len))
 
-    def from_peer(self, peer: bytes, message: log.ToScheduler) -> None:
+    def from_peer(self, peer: bytes, message: event_log.ToScheduler) -> None:
         match message:
-            case log.Submit():
+            case event_log.Submit():
                 self._submit(peer, message)
-            case log.StopChoice():
+            case event_log.StopChoice():
                 if request := self._logs.find(message.request_id):
                     self._batcher.finish(request.sequences[message.choice], "stop")
-            case log.Ledger():
+            case event_log.Ledger():
                 for request_id in message.admitted:
                     self._logs.admit(request_id)
                 for request_id in message.released:
                     self._release(request_id)
-            case log.Report(cache_query=CacheQuery() as query):
-                self._wires.to_peer(peer, log.Report(cache_reply=self._answer(query)))
-            case log.Report():
-                self._wires.to_peer(peer, log.Report(status=self.status()))
-            case log.Hello():
+            case event_log.Report(cache_query=CacheQuery() as query):
+                self._wires.to_peer(peer, event_log.Report(cache_reply=self._answer(query)))
+            case event_log.Report():
+                self._wires.to_peer(peer, event_log.Report(status=self.status()))
+            case event_log.Hello():
                 self._logs.forget_readers()
                 self._unwelcomed.append(peer)
 
@@ -151,7 +151,7 @@ class Scheduler:
             if request.submit.sampling.grammar and not request.is_finished:
                 self._compile(request)
 
-    def _submit(self, reader: bytes, submit: log.Submit) -> None:
+    def _submit(self, reader: bytes, submit: event_log.Submit) -> None:
         if request := self._logs.find(submit.request_id):
             self._logs.attach(request, submit, reader)
         elif not self._logs.was_released(submit.request_id):
@@ -179,7 +179,7 @@ class Scheduler:
     def _start(self, request: Request) -> None:
         is_resuming = bool(request.events)
         if not is_resuming:
-            self._logs.append(request, log.Started(request.id, request.seed))
+            self._logs.append(request, event_log.Started(request.id, request.seed))
         followers = {follower for sequence in request.sequences for follower in sequence.followers}
         for sequence in request.sequences:
             if not sequence.is_finished and sequence not in followers:
@@ -194,7 +194,7 @@ class Scheduler:
 
     def _fail(self, request: Request, failure: Failure) -> None:
         self._halt(request, "error")
-        self._logs.append(request, log.Failed(request.id, failure))
+        self._logs.append(request, event_log.Failed(request.id, failure))
 
     def _release(self, request_id: int) -> None:
         if request := self._logs.release(request_id):

@@ -3,8 +3,8 @@
 from hashlib import sha256
 
 from tailrace.engine.scheduler.sequence import Request, Sequence
+from tailrace.ipc.event_log import Event, Submit
 from tailrace.ipc.generation import Finish
-from tailrace.ipc.log import Event, Submit
 from tailrace.ipc.model import ModelInfo
 
 

@@ -4,10 +4,10 @@ from array import array
 from dataclasses import dataclass, field
 from hashlib import sha256
 
-from tailrace.engine.scheduler.blocks import BlockPool
-from tailrace.ipc.cache import Stored
+from tailrace.engine.scheduler.kv_cache.block_pool import BlockPool
+from tailrace.ipc.event_log import Event, Submit, Tokens
 from tailrace.ipc.generation import Finish, Logprob, Prompt
-from tailrace.ipc.log import Event, Submit, Tokens
+from tailrace.ipc.kv_events import Stored
 from tailrace.ipc.plans import NewSequence
 from tailrace.ipc.settings import TOKENS_PER_BLOCK
 

@@ -8,8 +8,8 @@ from functools import cached_property
 from typing import Any
 
 from tailrace.api.calls import Calls
+from tailrace.api.engine_process import OwnedEngine
 from tailrace.api.llm_arguments import read_arguments
-from tailrace.api.owned import OwnedEngine
 from tailrace.api.postprocessors import UnreachableError
 from tailrace.errors import EngineError
 from tailrace.ipc.control import Register

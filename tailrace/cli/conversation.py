@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from tailrace.cli.answer import Answer
-from tailrace.cli.asking import CHAT, Json, as_json
+from tailrace.cli.client_options import CHAT, Json, as_json
 from tailrace.errors import EngineError, RequestError
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from msgspec import inspect
 
-from tailrace.cli import foreign
+from tailrace.cli import compat_flags
 from tailrace.ipc.settings import Settings
 
 _TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
@@ -39,19 +39,19 @@ FIELDS = {info.name: _describe(info) for info in msgspec.structs.fields(Settings
 
 def convert(name: str, value: object, source: str) -> dict[str, Any]:
     """The settings that `name = value` comes to. `source` says where it was written, for errors."""
-    if name not in FIELDS and name not in foreign.NAMES:
-        raise ValueError(f"{source} is not a setting{suggestion(name, [*FIELDS, *foreign.NAMES])}")
+    if name not in FIELDS and name not in compat_flags.NAMES:
+        raise ValueError(f"{source} is not a setting{suggestion(name, [*FIELDS, *compat_flags.NAMES])}")
     try:
-        if foreign.is_switch(name):
+        if compat_flags.is_switch(name):
             value = _truth(value)
-        return {ours: _typed(FIELDS[ours], given) for ours, given in foreign.translate(name, value).items()}
+        return {ours: _typed(FIELDS[ours], given) for ours, given in compat_flags.translate(name, value).items()}
     except ValueError as error:
         shown = "" if name == "api_key" else f" is {value!r}"
         raise ValueError(f"{source}{shown}: {str(error).replace('Expected', 'expected')}") from None
 
 
 def suggestion(wrong: str, names: Iterable[str]) -> str:
-    if advice := foreign.instead_of(wrong):
+    if advice := compat_flags.instead_of(wrong):
         return f": {advice}"
     close = difflib.get_close_matches(wrong, list(names), n=1, cutoff=0.75)
     return f"; did you mean {close[0]}?" if close else ""

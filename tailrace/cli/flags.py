@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from msgspec import inspect
 
-from tailrace.cli import foreign
+from tailrace.cli import compat_flags
 from tailrace.cli.fields import FIELDS, Field, convert
 from tailrace.cli.sources import from_file, from_lmi_variables, from_variables
 from tailrace.ipc.settings import Settings
@@ -37,8 +37,8 @@ def add_settings(
         shown = field.default not in (None, False, msgspec.NODEFAULT)
         text = f"{field.description} (default: {field.default})" if shown else field.description
         groups[field.group].add_argument(*_flags(field.name), default=argparse.SUPPRESS, help=text, **_shape(field))
-    for name in foreign.NAMES:
-        shape: dict[str, Any] = {"action": argparse.BooleanOptionalAction} if foreign.is_switch(name) else {}
+    for name in compat_flags.NAMES:
+        shape: dict[str, Any] = {"action": argparse.BooleanOptionalAction} if compat_flags.is_switch(name) else {}
         parser.add_argument(*_flags(name), default=argparse.SUPPRESS, help=argparse.SUPPRESS, **shape)
     parser.set_defaults(setting_names={"model", *(field.name for field in fields)})
 
@@ -51,7 +51,7 @@ def read_settings(arguments: argparse.Namespace) -> Settings:
     values = {name: value for name, value in values.items() if name in arguments.setting_names}
     typed = vars(arguments) | {"model": arguments.model or getattr(arguments, "model_flag", None)}
     for name, value in typed.items():
-        if value is not None and (name in arguments.setting_names or name in foreign.NAMES):
+        if value is not None and (name in arguments.setting_names or name in compat_flags.NAMES):
             values |= convert(name, value, _flags(name)[0])
     if "model" not in values:
         raise ValueError("name a MODEL: a name on the Hugging Face hub, or a folder")

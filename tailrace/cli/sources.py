@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tailrace.cli import foreign
+from tailrace.cli import compat_flags
 from tailrace.cli.fields import FIELDS, convert, suggestion
 from tailrace.ipc.textfile import read_text
 
@@ -37,7 +37,7 @@ def from_variables(environment: Mapping[str, str]) -> dict[str, Any]:
 def from_lmi_variables(environment: Mapping[str, str]) -> dict[str, Any]:
     """`OPTION_` is not ours alone, so one that looks like no setting is reported without stopping the server."""
     names = _LMI_VARIABLES | {name: name[7:].lower() for name in environment if name.startswith("OPTION_")}
-    known = [*FIELDS, *foreign.NAMES]
+    known = [*FIELDS, *compat_flags.NAMES]
     values: dict[str, Any] = {}
     for variable, name in names.items():
         if not environment.get(variable):

@@ -9,12 +9,12 @@ from contextlib import ExitStack, asynccontextmanager
 
 from tailrace.ipc.control import Start
 from tailrace.ipc.settings import TOKENS_PER_BLOCK, Settings
-from tailrace.launcher.cluster import Cluster
-from tailrace.launcher.folder import private_folder
-from tailrace.launcher.hosts import find_task, forget_job
+from tailrace.launcher.addresses import addresses_in, plan_ports
 from tailrace.launcher.model import resolve_model
-from tailrace.launcher.places import addresses_in, plan_ports
+from tailrace.launcher.multinode.cluster import Cluster
+from tailrace.launcher.multinode.topology import find_task, forget_job
 from tailrace.launcher.progress import LoadingBar
+from tailrace.launcher.runtime_dir import private_folder
 from tailrace.launcher.supervisor import Supervisor
 
 

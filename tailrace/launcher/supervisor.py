@@ -26,8 +26,8 @@ from tailrace.ipc.settings import Settings
 from tailrace.ipc.status import Process, Role
 from tailrace.launcher.backoff import Backoff
 from tailrace.launcher.child import Child, LocalChild, rank_module
-from tailrace.launcher.patience import is_stuck
-from tailrace.launcher.remote import RemoteHost
+from tailrace.launcher.liveness import is_stuck
+from tailrace.launcher.multinode.remote import RemoteHost
 
 log = logging.getLogger(__name__)
 

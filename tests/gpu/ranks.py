@@ -7,8 +7,8 @@ import pytest
 import torch
 import transformers
 
-from tailrace.engine.executor.handover import Handover
-from tailrace.ipc import handover
+from tailrace.engine.executor.kv_transfer import Handover
+from tailrace.ipc import kv_transfer
 from tailrace.ipc.generation import Array, Grammar, Image, Prompt
 from tests.engine.executor.rig import REQUESTS, Engine, tiny_model
 from tests.engine.models.rig import TINY
@@ -106,12 +106,12 @@ class RankOnAGpu:
     def test_blocks_move_between_engines(self):
         lender, borrower, sent = on_gpu(), on_gpu(), []
         lender.generate(list(range(3, 43)), max_tokens=1)
-        Handover(lender.rank.shard, 0, sent.append).accept(handover.ReadBlocks(0, [0, 1]))
+        Handover(lender.rank.shard, 0, sent.append).accept(kv_transfer.ReadBlocks(0, [0, 1]))
         writer = Handover(borrower.rank.shard, 0, sent.append)
         for each in sent[:-1]:
-            piece = msgspec.msgpack.decode(msgspec.msgpack.encode(each.message), type=handover.Piece)
-            writer.accept(handover.WritePiece(0, [5, 4], piece))
-        writer.accept(handover.EndWrite(0))
+            piece = msgspec.msgpack.decode(msgspec.msgpack.encode(each.message), type=kv_transfer.Piece)
+            writer.accept(kv_transfer.WritePiece(0, [5, 4], piece))
+        writer.accept(kv_transfer.EndWrite(0))
         assert sent[-1].message.has_all
         for ours, theirs in zip(borrower.rank.shard.caches, lender.rank.shard.caches, strict=True):
             assert theirs.keys[:2].any() and torch.equal(ours.keys[[5, 4]], theirs.keys[:2])

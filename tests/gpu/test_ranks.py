@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch import distributed
 
-from tailrace.engine.executor.groups.distributed import NcclGroup
-from tailrace.engine.executor.padded import GraphRecorder
+from tailrace.engine.distributed.process_groups import NcclGroup
+from tailrace.engine.executor.cuda_graphs import GraphRecorder
 from tests.engine.executor.rig import Engine, encode, tiny_model
 from tests.engine.executor.test_groups import ranks
 from tests.gpu.ranks import COUNTING, PLAIN, SMALL, RankOnAGpu, assert_agree, on_gpu

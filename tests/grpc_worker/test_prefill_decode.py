@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 
 from tailrace.ipc.control import Address
 from tailrace.ipc.curve import new_key
-from tailrace.ipc.handover import Fetch, ToBorrower
+from tailrace.ipc.kv_transfer import Fetch, ToBorrower
 from tailrace.ipc.lifeline import WrongKeyError
 from tailrace.ipc.sockets import Hub, Link
 from tests.grpc_worker.checkpoints import DECODER, ROUNDING, all_logprobs, assert_greedy, save

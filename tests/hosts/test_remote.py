@@ -9,8 +9,8 @@ from tailrace.ipc.codec import encode
 from tailrace.ipc.control import Address, Addresses, Register, Start
 from tailrace.ipc.model import ModelInfo
 from tailrace.ipc.settings import Settings
-from tailrace.launcher.baggage import Baggage
-from tailrace.launcher.remote import RemoteHost
+from tailrace.launcher.multinode.file_sync import Baggage
+from tailrace.launcher.multinode.remote import RemoteHost
 
 FILES = {
     "model/config.json": "{}",

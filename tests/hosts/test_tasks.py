@@ -5,7 +5,7 @@ import os
 import pytest
 
 from tailrace.ipc.settings import Settings
-from tailrace.launcher.hosts import find_task, forget_job
+from tailrace.launcher.multinode.topology import find_task, forget_job
 
 
 def words(text):

@@ -68,9 +68,11 @@ def mangled(frame, chance):
 
 
 def test_the_unions_are_found():
-    assert {"tailrace.ipc.nodes.ToNode", "tailrace.ipc.client.FromClient", "tailrace.ipc.handover.ToBorrower"} <= set(
-        UNIONS.values()
-    )
+    assert {
+        "tailrace.ipc.nodes.ToNode",
+        "tailrace.ipc.client.FromClient",
+        "tailrace.ipc.kv_transfer.ToBorrower",
+    } <= set(UNIONS.values())
 
 
 @pytest.mark.parametrize("union", UNIONS, ids=UNIONS.get)

@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 
 from tailrace.ipc.client import Error
+from tailrace.ipc.event_log import Event, Events, Started, Submit, Tokens
 from tailrace.ipc.generation import Finish, Logprob
-from tailrace.ipc.log import Event, Events, Started, Submit, Tokens
 from tailrace.ipc.pool import Assign, Output
 from tailrace.workers.job import Context
 from tailrace.workers.outbox import Outbox

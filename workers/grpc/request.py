@@ -8,7 +8,7 @@ from smg_grpc_proto import vllm_engine_pb2 as pb
 
 from tailrace.ipc.generation import Grammar, Prompt, Sampling
 from tailrace.workers.grpc.formatter import GrpcFormatter
-from tailrace.workers.grpc.handover import read_handover
+from tailrace.workers.grpc.kv_transfer import read_handover
 from tailrace.workers.grpc.tensors import read_images
 from tailrace.workers.job import Call, Context, Job
 

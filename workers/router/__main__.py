@@ -5,7 +5,7 @@ import time
 
 import zmq
 
-from tailrace.ipc import child, client, control, log, pool
+from tailrace.ipc import child, client, control, event_log, pool
 from tailrace.ipc.pipe import PipeClosedError
 from tailrace.ipc.sockets import Hub, Link, Waiter
 from tailrace.workers.router.core import Router, Wires
@@ -24,7 +24,7 @@ def main(start: control.Start, launcher: child.Launcher) -> None:
         max_message_bytes=settings.max_grpc_request_bytes + 2**20,
     )
     workers: Hub[pool.FromWorker] = Hub(addresses.pool, pool.FromWorker)
-    scheduler: Link[log.Report] = Link(addresses.logs[0], log.Report, start.name)
+    scheduler: Link[event_log.Report] = Link(addresses.logs[0], event_log.Report, start.name)
     wires = Wires(clients.send_encoded, workers.send, scheduler.send, launcher.send)
     router = Router(settings, addresses.clients[-1].url, wires)
     waiter = Waiter(clients, workers, scheduler, launcher.fileno())

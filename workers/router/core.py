@@ -12,9 +12,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tailrace.ipc import client, control, pool
-from tailrace.ipc.cache import CacheQuery
 from tailrace.ipc.client import End, Error, Head
-from tailrace.ipc.log import Ledger, Report
+from tailrace.ipc.event_log import Ledger, Report
+from tailrace.ipc.kv_events import CacheQuery
 from tailrace.ipc.settings import Settings
 from tailrace.ipc.sockets import Sent
 from tailrace.ipc.status import SchedulerStatus, Status

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tailrace.engine.executor.transfer import upload
+from tailrace.engine.executor.device_copy import upload
 
 
 class Rule(Protocol):

@@ -8,13 +8,13 @@ from itertools import accumulate
 import numpy as np
 from torch import Tensor
 
-from tailrace.engine.executor.grammars.constraints import Constraints
+from tailrace.engine.executor.device_copy import Staging, upload
 from tailrace.engine.executor.sampling.edits import Edits, Rule
+from tailrace.engine.executor.sampling.logits_processors import rules_for
+from tailrace.engine.executor.sampling.logprobs import Scores
 from tailrace.engine.executor.sampling.randomness import stream_key, uniform
-from tailrace.engine.executor.sampling.rules import rules_for
-from tailrace.engine.executor.sampling.scores import Scores
 from tailrace.engine.executor.sequence import FAILED, Row
-from tailrace.engine.executor.transfer import Staging, upload
+from tailrace.engine.executor.structured_output.constraints import Constraints
 from tailrace.engine.kernels import Backend
 from tailrace.engine.kernels.plain import cut_logits
 from tailrace.ipc.generation import Logprob

@@ -9,7 +9,7 @@ import logging
 import torch
 
 from tailrace.engine.kernels.backend import Backend
-from tailrace.engine.kernels.cuda.trial import check_against_twin
+from tailrace.engine.kernels.cuda.self_check import check_against_twin
 from tailrace.engine.kernels.plain import PlainBackend
 
 logger = logging.getLogger(__name__)

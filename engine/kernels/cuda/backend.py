@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tailrace.engine.kernels.backend import AttentionSpec, LayerCache, Matrix, PagedBatch
-from tailrace.engine.kernels.cuda import attention, cache_write, norm, products, sampling
+from tailrace.engine.kernels.cuda import attention, cache_write, matmul, norm, sampling
 from tailrace.engine.kernels.plain import PlainBackend, PlainCache, PlainMatrix
 
 
@@ -20,17 +20,17 @@ class CudaBackend(PlainBackend):
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         assert isinstance(matrix, PlainMatrix)
-        return products.multiply_row(x, matrix, self.dtype) if len(x) == 1 else super().linear(x, matrix)
+        return matmul.multiply_row(x, matrix, self.dtype) if len(x) == 1 else super().linear(x, matrix)
 
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
         assert isinstance(matrix, PlainMatrix)
-        return products.multiply_row(x, matrix, torch.float32) if len(x) == 1 else super().logits(x, matrix)
+        return matmul.multiply_row(x, matrix, torch.float32) if len(x) == 1 else super().logits(x, matrix)
 
     def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         assert isinstance(matrix, PlainMatrix)
         if len(x) == 1:
-            return products.multiply_row(x, matrix, self.dtype, is_gated=True)
-        return products.gate(super().linear(x, matrix))
+            return matmul.multiply_row(x, matrix, self.dtype, is_gated=True)
+        return matmul.gate(super().linear(x, matrix))
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return norm.rms_norm(x, None, weight, eps)

@@ -5,15 +5,15 @@ import sys
 from functools import partial
 from typing import TYPE_CHECKING
 
-from tailrace.cli import asking
-from tailrace.cli.asking import Json
+from tailrace.cli import client_options
+from tailrace.cli.client_options import Json
 
 if TYPE_CHECKING:
     from tailrace.batch.items import Item
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    asking.add_asking_arguments(parser)
+    client_options.add_asking_arguments(parser)
     parser.add_argument("input", metavar="IN", help="the requests; - is standard input")
     parser.add_argument("-o", "--output", metavar="OUT", default="-", help="the results (default: standard output)")
     parser.add_argument("--overwrite", action="store_true", help="start afresh, whatever OUT holds")
@@ -29,20 +29,23 @@ def run(arguments: argparse.Namespace) -> None:
     from tailrace.batch.runner import run_items
 
     source = "/dev/stdin" if arguments.input == "-" else arguments.input
-    given, for_text = asking.given_sampling(arguments), asking.sampling(arguments)
-    model = None if asking.is_address(arguments.model) else arguments.model.rstrip("/")
+    given, for_text = client_options.given_sampling(arguments), client_options.sampling(arguments)
+    model = None if client_options.is_address(arguments.model) else arguments.model.rstrip("/")
     total = count_items(source)
     items = read_items(source, arguments.input_format, [model, given, arguments.system, arguments.raw])
     first = next(items)
     if not first.is_text and (arguments.raw or arguments.system is not None):
         raise ValueError("--raw and --system are for text files; a JSONL line brings its own prompt or messages")
     items = chain([first], items)
-    with asking.quiet_if_reader_leaves(), open_results(arguments.output, source, arguments.overwrite) as results:
+    with (
+        client_options.quiet_if_reader_leaves(),
+        open_results(arguments.output, source, arguments.overwrite) as results,
+    ):
         results.skip_finished(items)
         try:
             if unfinished := next(items, None):
-                with asking.open_session(arguments) as session:
-                    is_templated = first.is_text and asking.uses_template(session, arguments)
+                with client_options.open_session(arguments) as session:
+                    is_templated = first.is_text and client_options.uses_template(session, arguments)
                     request = partial(_request, arguments, for_text if first.is_text else given, is_templated)
                     run_items(chain([unfinished], items), request, session, results, total)
         finally:
@@ -52,8 +55,10 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _request(arguments: argparse.Namespace, defaults: Json, is_templated: bool, item: "Item") -> tuple[str, bytes]:
     route, body = (
-        (item.url, item.body) if item.prompt is None else asking.as_request(item.prompt, is_templated, arguments)
+        (item.url, item.body)
+        if item.prompt is None
+        else client_options.as_request(item.prompt, is_templated, arguments)
     )
     if "seed" in defaults:  # one for each line, so that a resumed run draws what an unbroken one would
         defaults = defaults | {"seed": defaults["seed"] + item.number - 1}
-    return route, asking.as_json(defaults | body)
+    return route, client_options.as_json(defaults | body)

@@ -4,18 +4,18 @@ import argparse
 import os
 from functools import partial
 
-from tailrace.cli import asking
+from tailrace.cli import client_options
 from tailrace.errors import RequestError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    asking.add_asking_arguments(parser)
+    client_options.add_asking_arguments(parser)
     parser.add_argument("--api-key", dest="token", metavar="KEY", help="for HTTP (default: TAILRACE_API_KEY)")
     parser.set_defaults(raw=False)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    with asking.quiet_if_reader_leaves():
+    with client_options.quiet_if_reader_leaves():
         if arguments.model.startswith(("http://", "https://")):
             _chat_over_http(arguments)
         else:
@@ -25,11 +25,11 @@ def run(arguments: argparse.Namespace) -> None:
 def _chat_over_http(arguments: argparse.Namespace) -> None:
     from tailrace.cli.conversation import Conversation, HttpServer
 
-    asking.refuse_engine_flags(arguments)
+    client_options.refuse_engine_flags(arguments)
     server = HttpServer(arguments.model, arguments.token or os.environ.get("TAILRACE_API_KEY"))
     try:
-        fields = asking.sampling(arguments) | {"model": server.model_name()}
-        Conversation(server.ask, asking.opening_messages(arguments), fields).run()
+        fields = client_options.sampling(arguments) | {"model": server.model_name()}
+        Conversation(server.ask, client_options.opening_messages(arguments), fields).run()
     except RequestError as error:
         raise ValueError(str(error)) from None
 
@@ -39,11 +39,13 @@ def _chat_over_zeromq(arguments: argparse.Namespace) -> None:
 
     if arguments.token is not None:
         raise ValueError("--api-key is for a server's http:// address")
-    with asking.open_session(arguments) as session:
-        if not asking.uses_template(session, arguments):
+    with client_options.open_session(arguments) as session:
+        if not client_options.uses_template(session, arguments):
             raise ValueError(
                 "the model has no chat template: give one with --chat-template, or use `tailrace generate`"
             )
         Conversation(
-            partial(over_zeromq, session), asking.opening_messages(arguments), asking.sampling(arguments)
+            partial(over_zeromq, session),
+            client_options.opening_messages(arguments),
+            client_options.sampling(arguments),
         ).run()

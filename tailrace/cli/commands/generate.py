@@ -3,12 +3,12 @@
 import argparse
 import sys
 
-from tailrace.cli import asking
+from tailrace.cli import client_options
 from tailrace.cli.answer import Answer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    asking.add_asking_arguments(parser)
+    client_options.add_asking_arguments(parser)
     parser.add_argument("prompt", metavar="PROMPT", help="the question, or the text to continue; - is standard input")
     parser.add_argument("--raw", action="store_true", help="continue the prompt as it is, without the chat template")
 
@@ -17,11 +17,11 @@ def run(arguments: argparse.Namespace) -> None:
     prompt = _read_standard_input() if arguments.prompt == "-" else arguments.prompt
     if not prompt:
         raise ValueError("the prompt is empty")
-    fields = asking.sampling(arguments) | {"stream": True}
-    asking.as_json(fields | {"prompt": prompt})  # text that cannot be sent is refused before a model is loaded
-    with asking.quiet_if_reader_leaves(), asking.open_session(arguments) as session:
-        route, body = asking.as_request(prompt, asking.uses_template(session, arguments), arguments)
-        Answer().show(session.submit(route, asking.as_json(fields | body)))
+    fields = client_options.sampling(arguments) | {"stream": True}
+    client_options.as_json(fields | {"prompt": prompt})  # text that cannot be sent is refused before a model is loaded
+    with client_options.quiet_if_reader_leaves(), client_options.open_session(arguments) as session:
+        route, body = client_options.as_request(prompt, client_options.uses_template(session, arguments), arguments)
+        Answer().show(session.submit(route, client_options.as_json(fields | body)))
 
 
 def _read_standard_input() -> str:

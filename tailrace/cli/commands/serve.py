@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     import asyncio
 
-    from tailrace.launcher.hosts import serve_if_not_first
+    from tailrace.launcher.multinode.topology import serve_if_not_first
 
     settings = read_settings(arguments)
     serve_if_not_first(settings)
@@ -27,8 +27,8 @@ async def _serve(settings: Settings) -> None:
     from setproctitle import setproctitle
 
     from tailrace.ipc.child import start_logging
+    from tailrace.launcher.addresses import listen
     from tailrace.launcher.launch import launch, until_started
-    from tailrace.launcher.places import listen
 
     setproctitle(f"tailrace serve {settings.model}")  # this also hides --api-key from `ps`
     start_logging("launcher", settings.log_level)

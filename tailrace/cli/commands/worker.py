@@ -14,7 +14,7 @@ def run(arguments: argparse.Namespace) -> None:
     from setproctitle import setproctitle
 
     from tailrace.ipc.child import start_logging
-    from tailrace.launcher.node import lend_workers
+    from tailrace.launcher.multinode.node import lend_workers
 
     if not 0 <= arguments.num_postprocess_workers <= 256:
         raise ValueError("--num-postprocess-workers must be from 0, which means 1, to 256")

@@ -10,7 +10,7 @@ import grpc
 from smg_grpc_proto.generated import common_pb2
 
 from tailrace.connection import Connection
-from tailrace.ipc.cache import Change, Removed, Stored
+from tailrace.ipc.kv_events import Change, Removed, Stored
 
 _POLL_SECONDS = 0.1
 _MAX_BATCH = 1024  # events, to stay well inside a receiver's limit on a message

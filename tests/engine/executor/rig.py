@@ -13,8 +13,8 @@ from tokenizers import Tokenizer
 
 from tailrace.engine.executor.startup import load_rank
 from tailrace.engine.scheduler.core import Scheduler, Wires
-from tailrace.engine.scheduler.handover.desk import OtherEngines
-from tailrace.ipc import log, plans
+from tailrace.engine.scheduler.kv_transfer.connector import OtherEngines
+from tailrace.ipc import event_log, plans
 from tailrace.ipc.codec import Decoder
 from tailrace.ipc.control import Addresses, Start
 from tailrace.ipc.generation import Prompt, Sampling
@@ -111,7 +111,9 @@ class Requests:
         """Returns an output for each sample, filled in as the engine runs."""
         prompt = prompt if isinstance(prompt, Prompt) else Prompt(encode(prompt) if isinstance(prompt, str) else prompt)
         self._num_requests += 1
-        submit = log.Submit(self._num_requests, 0, [prompt], n, Sampling(**{"max_tokens": 24, "seed": 0, **sampling}))
+        submit = event_log.Submit(
+            self._num_requests, 0, [prompt], n, Sampling(**{"max_tokens": 24, "seed": 0, **sampling})
+        )
         self.scheduler.from_peer(b"worker", submit)
         return [self._outputs[self._num_requests, choice] for choice in range(n)]
 
@@ -130,9 +132,9 @@ class Requests:
 
     def _record(self, peer, message):
         for event in message.events:
-            if isinstance(event, log.Failed):
+            if isinstance(event, event_log.Failed):
                 self._outputs[event.request_id, 0].error = event.failure.message
-            elif isinstance(event, log.Tokens):
+            elif isinstance(event, event_log.Tokens):
                 output = self._outputs[event.request_id, event.choice]
                 output.token_ids += event.token_ids
                 output.logprobs += event.logprobs or []

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from tailrace.engine.executor import capacity
+from tailrace.engine.executor.device_copy import Fence
 from tailrace.engine.executor.pipeline import Pipeline
-from tailrace.engine.executor.rehearsal import rehearse_largest_step
-from tailrace.engine.executor.transfer import Fence
+from tailrace.engine.executor.warmup import rehearse_largest_step
 from tailrace.ipc.generation import Image, Prompt
 from tailrace.ipc.plans import Plan
 from tests.engine.executor.rig import REQUESTS, Engine, new_sequence, tiny_model

@@ -5,8 +5,8 @@ import importlib.util
 import pytest
 import torch
 
+from tailrace.engine.distributed.process_groups import Meeting
 from tailrace.engine.executor import capacity
-from tailrace.engine.executor.groups.distributed import Meeting
 from tailrace.engine.kernels import select_backend
 from tests.gpu.pretend import GPU, Graph, Kernels, PretendGpu
 from tests.gpu.ranks import RankOnAGpu, no_host_waits, on_gpu

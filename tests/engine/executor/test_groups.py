@@ -12,7 +12,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from tailrace.engine.executor.groups.shared_memory import SharedMemoryGroup
+from tailrace.engine.distributed.shared_memory import SharedMemoryGroup
 from tailrace.ipc import plans
 from tailrace.ipc.control import Address, Progress, Ready
 from tailrace.ipc.generation import Grammar

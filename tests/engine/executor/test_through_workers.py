@@ -16,7 +16,7 @@ import torch
 from smg_grpc_proto import vllm_engine_pb2 as pb
 
 from tailrace.engine.executor import startup
-from tailrace.engine.executor.drafting.drafter import StepCost
+from tailrace.engine.executor.spec_decode.drafter import StepCost
 from tailrace.ipc.frames import unframe
 from tests.engine.executor.rig import start_for, tiny_model, tokenizer
 from tests.rig import Rig

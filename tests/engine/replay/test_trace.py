@@ -1,7 +1,7 @@
 import pytest
 
 from tailrace.engine.replay.trace import Recorder, read_trace
-from tailrace.ipc.log import Started, Tokens
+from tailrace.ipc.event_log import Started, Tokens
 from tests.rig import Rig
 
 TEXT = '{"steps": [[12], [7, 99, 4]]}\n{"steps": [[], [5]]}\n'

@@ -1,7 +1,7 @@
-from tailrace.engine.scheduler.blocks import BlockPool
+from tailrace.engine.scheduler.kv_cache.block_pool import BlockPool
 from tailrace.engine.scheduler.sequence import Request, Sequence
+from tailrace.ipc.event_log import Submit
 from tailrace.ipc.generation import Image, Prompt, Sampling
-from tailrace.ipc.log import Submit
 
 
 def publish(pool, *hashes):

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tailrace.engine.replay.player import Player
+from tailrace.ipc.event_log import Events, Failed
 from tailrace.ipc.generation import Failure, Logprob
-from tailrace.ipc.log import Events, Failed
 from tests.rig import Rig
 from tests.servers import SMALL
 from tests.workers.adapters.cases import (

@@ -1,0 +1,122 @@
+"""Ranks on torch.distributed. Nothing listens beyond loopback, or beyond the one address that the ranks meet at."""
+
+import os
+import socket
+from datetime import timedelta
+from pathlib import Path
+
+import psutil
+import torch
+from torch import Tensor, distributed
+from torch.distributed import FileStore, PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
+
+from tailrace.engine.distributed.group import RankGroup, SingleRank
+from tailrace.engine.distributed.shared_memory import IS_SUPPORTED, SharedMemoryGroup
+from tailrace.ipc.control import Start
+
+_MEETING_TIME = timedelta(minutes=30)  # another host may first have to download the weights
+
+
+class GlooGroup(RankGroup):
+    """It keeps the sum in rank order: gloo's own all-reduce rounds by the batch's size from three ranks on."""
+
+    def __init__(self) -> None:
+        self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        gathered = tensor.new_empty((self.size, *tensor.shape))
+        distributed.all_gather(list(gathered), tensor)
+        return gathered
+
+
+class NcclGroup(GlooGroup):
+    """Its collectives are queued on the device, and can be captured in a graph."""
+
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        distributed.all_reduce(tensor)
+        return tensor
+
+    def broadcast(self, tensor: Tensor) -> Tensor:
+        distributed.broadcast(tensor, src=0)
+        return tensor
+
+
+class Meeting:
+    """The ranks of one generation find each other, and agree on numbers while they start."""
+
+    def __init__(self, start: Start) -> None:
+        self._start = start
+        self._size = start.settings.tensor_parallel_size
+        self._store = None if self._size == 1 else _open_store(start)
+
+    def gather(self, name: str, text: str) -> list[str]:
+        """Every rank's text. It outwaits any collective, since ranks load at their own pace."""
+        if self._store is None:
+            return [text]
+        self._store.set(f"{name}/{self._start.index}", text)
+        return [self._store.get(f"{name}/{rank}").decode() for rank in range(self._size)]
+
+    def least(self, name: str, number: int) -> int:
+        return min(map(int, self.gather(name, str(number))))
+
+    def wait_for_all(self, name: str) -> None:
+        self.gather(name, "here")
+
+    def form_group(self, device: torch.device) -> RankGroup:
+        if self._store is None:
+            return SingleRank()
+        start, is_cuda = self._start, device.type == "cuda"
+        self.wait_for_all("arrived")
+        _choose_interface(start.store)
+        distributed.init_process_group(
+            "nccl" if is_cuda else "gloo",
+            store=self._store,
+            rank=start.index,
+            world_size=self._size,
+            timeout=timedelta(seconds=max(start.settings.step_timeout, 60)),  # the scheduler's deadline comes first
+            device_id=device if is_cuda else None,
+        )
+        if is_cuda:
+            return NcclGroup()
+        if start.store is not None or not IS_SUPPORTED:
+            return GlooGroup()
+        path = Path(start.folder, f"exchange-{start.generation}")
+        return SharedMemoryGroup(path, start.index, self._size, distributed.barrier, start.settings.step_timeout)
+
+
+def _open_store(start: Start) -> Store:
+    size = start.settings.tensor_parallel_size
+    store: Store
+    if start.store is None:
+        store = FileStore(str(Path(start.folder, f"store-{start.generation}")), size)
+        store.set_timeout(_MEETING_TIME)
+    else:
+        host, port = _split(start.store)
+        # Left to itself, the store would listen on every interface.
+        listener = socket.create_server((host, port), family=_family(host)).detach() if start.index == 0 else None
+        store = TCPStore(
+            host, port, size, start.index == 0, _MEETING_TIME, wait_for_workers=False, master_listen_fd=listener
+        )
+    return PrefixStore(str(start.generation), store)
+
+
+def _choose_interface(store: str | None) -> None:
+    host, port = _split(store or "127.0.0.1:1")
+    with socket.socket(_family(host), socket.SOCK_DGRAM) as probe:
+        probe.connect((host, port))  # sends nothing: it only asks the system for a route
+        ours = probe.getsockname()[0]
+    names = [name for name, known in psutil.net_if_addrs().items() if any(each.address == ours for each in known)]
+    if not names:
+        raise OSError(f"no network interface has the address {ours}, which leads to {host}")
+    for variable, value in (("GLOO_SOCKET_IFNAME", names[0]), ("NCCL_SOCKET_IFNAME", f"={names[0]}")):
+        if store is None or variable not in os.environ:  # between hosts, the operator may know a faster network
+            os.environ[variable] = value
+
+
+def _split(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), int(port)
+
+
+def _family(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET

@@ -1,0 +1,115 @@
+"""transformers builds the model around views of the checkpoint; each view is then packed and dropped."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from tailrace.engine.kernels.backend import Backend
+from tailrace.engine.models.config import read_json
+from tailrace.engine.models.packing import pack_module
+from tailrace.engine.models.transformers_backend.model import GenericModel
+from tailrace.engine.models.transformers_backend.vocabulary import pack_vocabulary
+from tailrace.engine.models.weights import FLOATS, Checkpoint, RandomWeights
+
+
+def load_generic(
+    folder: Path,
+    architecture: str,
+    weights: Checkpoint | RandomWeights,
+    backend: Backend,
+    max_model_len: int,
+    trust_remote_code: bool,
+    on_progress: Callable[[int, int], None],
+) -> GenericModel:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        config = _read_config(folder, trust_remote_code)
+        _refuse_features(config, max_model_len)
+        with torch.device("meta"):
+            shell = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
+        if architecture not in (type(shell).__name__, config.model_type) and "ForCausalLM" not in architecture:
+            raise ValueError("it is not a causal language model")
+        if getattr(shell, "_is_stateful", False):
+            raise ValueError("it keeps a recurrent state")
+        if not (shell._supports_attention_backend or shell._can_set_attn_implementation()):
+            raise ValueError("it does not use transformers' attention interface")
+        causal_lm = _fill(type(shell), shell.config, weights, backend)
+        vocab_size = pack_vocabulary(causal_lm, backend)
+        pack_module(causal_lm, backend, on_progress)
+        with torch.inference_mode():
+            return GenericModel(causal_lm, backend, vocab_size, max_model_len)
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # hundreds of models, each with its own way to fail
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise ValueError(f"cannot load architecture {architecture}: {cause}") from error
+
+
+def _read_config(folder: Path, trust_remote_code: bool) -> Any:
+    raw = read_json(folder / "config.json")
+    model_type = raw.get("model_type")
+    if model_type not in transformers.CONFIG_MAPPING and not ("auto_map" in raw and trust_remote_code):
+        if "auto_map" in raw:
+            raise ValueError("it needs the code in its folder; pass --trust-remote-code if you trust that")
+        raise ValueError(f"model_type {model_type!r} is not supported by transformers {transformers.__version__}")
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    is_known = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if config.is_encoder_decoder or not (is_known or "auto_map" in raw):
+        raise ValueError("it is not supported, as it is not a decoder-only language model")
+    return config
+
+
+def _refuse_features(config: Any, max_model_len: int) -> None:
+    text = config.get_text_config()
+    if unknown := set(getattr(text, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        raise ValueError(f"layers of type {min(unknown)} are not supported")
+    if not getattr(text, "is_causal", True):
+        raise ValueError("its attention is not causal")
+    ropes = getattr(text, "rope_parameters", None) or {}
+    # A table of learned positions ends there. A draft model is asked for the target's context, whatever its own.
+    if not ropes and max_model_len > (limit := getattr(text, "max_position_embeddings", None) or max_model_len):
+        raise ValueError(f"it has positions for {limit} tokens: lower --max-model-len")
+    for rope in [ropes] if "rope_type" in ropes else filter(None, ropes.values()):
+        # These change with the longest sequence of a step, so one request would alter another's answer.
+        if (kind := rope.get("rope_type")) in ("dynamic", "longrope"):
+            limit = rope["original_max_position_embeddings"] if kind == "longrope" else text.max_position_embeddings
+            if max_model_len > limit:
+                raise ValueError(f"{kind} RoPE scaling is not supported beyond {limit} tokens: lower --max-model-len")
+
+
+def _fill(model_class: Any, config: Any, weights: Checkpoint | RandomWeights, backend: Backend) -> Any:
+    if isinstance(weights, RandomWeights):
+        with torch.device(backend.device):
+            return model_class._from_config(config, dtype=weights.dtype).eval()
+    views = {name: weights.view(name) for name in sorted(weights.unread)}
+    sizes: Counter[torch.dtype] = Counter()
+    for view in views.values():
+        sizes[view.dtype] += view.numel()
+    dtype = max(sizes, key=sizes.__getitem__)  # asking for the stored type leaves the views as they are
+    if odd := [name for name, view in views.items() if name.endswith("weight") and view.dtype not in FLOATS]:
+        raise ValueError(f"tensor {odd[0]} is {views[odd[0]].dtype}: quantized checkpoints are not supported")
+    if dtype not in FLOATS:
+        raise ValueError(f"its tensors are {dtype}: quantized checkpoints are not supported")
+    model, report = model_class.from_pretrained(
+        None, config=config, state_dict=views, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True
+    )
+    if report["missing_keys"]:
+        raise ValueError(f"the checkpoint has no tensor {min(report['missing_keys'])}")
+    if report["mismatched_keys"]:
+        raise ValueError(f"tensor {min(report['mismatched_keys'])[0]} has a shape that config.json does not imply")
+    _refuse_unread(model, report["unexpected_keys"])
+    return model
+
+
+def _refuse_unread(model: Any, names: Iterable[str]) -> None:
+    """A bias or a scale beside a weight would change the answer. Other leftovers, such as stored masks, would not."""
+    weighted = {name for name, module in model.named_modules() if hasattr(module, "weight")}
+    for name in sorted(names):
+        owner = name.rpartition(".")[0]
+        if owner in weighted or f"{model.base_model_prefix}.{owner}" in weighted:
+            raise ValueError(f"the checkpoint has a tensor that this architecture does not use: {name}")

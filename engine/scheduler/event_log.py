@@ -1,0 +1,65 @@
+"""Each request's log, from its admission until the router releases it.
+
+The router and the workers reach the scheduler over different connections, so a `Submit` can come before the news of
+its admission, or after its release. Request ids only rise, which tells the two apart.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from tailrace.engine.scheduler.sequence import Request
+from tailrace.ipc.event_log import Event, Events, Submit
+
+
+class Logs:
+    def __init__(self) -> None:
+        self._requests: dict[int, Request | None] = {}  # None: admitted, but not yet submitted
+        self._last_admitted = 0
+        self._unsent: defaultdict[bytes, list[Event]] = defaultdict(list)
+
+    def __len__(self) -> int:
+        return len(self._requests)
+
+    def __iter__(self) -> Iterator[Request]:
+        return iter([request for request in self._requests.values() if request])
+
+    def find(self, request_id: int) -> Request | None:
+        return self._requests.get(request_id)
+
+    def admit(self, request_id: int) -> None:
+        self._requests.setdefault(request_id, None)
+        self._last_admitted = request_id
+
+    def was_released(self, request_id: int) -> bool:
+        return request_id <= self._last_admitted and request_id not in self._requests
+
+    def unsent_to(self, reader: bytes) -> list[Event]:
+        return self._unsent[reader]
+
+    def open(self, request: Request) -> None:
+        self._requests[request.id] = request
+
+    def attach(self, request: Request, submit: Submit, reader: bytes) -> None:
+        """A worker that has taken the request over reads the log from its beginning."""
+        if submit.epoch > request.submit.epoch:
+            request.submit.epoch, request.unsent = submit.epoch, self._unsent[reader]
+            request.unsent += request.events
+
+    def append(self, request: Request, event: Event) -> None:
+        request.events.append(event)
+        request.unsent.append(event)
+
+    def release(self, request_id: int) -> Request | None:
+        return self._requests.pop(request_id, None)
+
+    def take_unsent(self, now: float) -> list[tuple[bytes, Events]]:
+        messages = [(reader, Events(events[:], now)) for reader, events in self._unsent.items() if events]
+        for reader, _ in messages:
+            self._unsent[reader].clear()
+        return messages
+
+    def forget_readers(self) -> None:
+        """Those that have no request, among which are all that have died."""
+        in_use = {id(request.unsent) for request in self}
+        for reader in [reader for reader, events in self._unsent.items() if not events and id(events) not in in_use]:
+            del self._unsent[reader]

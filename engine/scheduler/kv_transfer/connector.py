@@ -1,0 +1,57 @@
+"""What the scheduler's core needs to know of lending and borrowing."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from hashlib import sha256
+
+from tailrace.engine.scheduler.kv_cache.block_pool import BlockPool
+from tailrace.engine.scheduler.kv_transfer.consumer import Borrower
+from tailrace.engine.scheduler.kv_transfer.producer import Lender
+from tailrace.engine.scheduler.ranks import Ranks
+from tailrace.engine.scheduler.sequence import Request, Sequence
+from tailrace.ipc.codec import encode
+from tailrace.ipc.kv_transfer import Piece, RankDone
+
+
+@dataclass(frozen=True)
+class OtherEngines:
+    to_borrower: Callable[[bytes, object], object]
+    to_lender: Callable[[str, object], object]
+    fingerprint: bytes  # of the model: engines with different ones find none of each other's prompts
+
+
+class Desk:
+    def __init__(self, pool: BlockPool, ranks: Ranks, others: OtherEngines, start: Callable[[Request], None]) -> None:
+        self.lender = Lender(pool, ranks, others.to_borrower)
+        self.borrower = Borrower(pool, ranks, others.to_lender, start)
+        self._fingerprint = others.fingerprint
+        self._start = start
+
+    def start_or_fetch(self, request: Request, now: float) -> None:
+        lender, request.submit.borrows_from = request.submit.borrows_from, None  # a lease is good for one fetch
+        if lender is None:
+            self._start(request)
+        else:
+            self.borrower.fetch(request, lender, self._digest(request), now)
+
+    def prompt_cached(self, sequence: Sequence, now: float) -> None:
+        if sequence.request.submit.lends and sequence.choice == 0:
+            self.lender.hold(self._digest(sequence.request), sequence.blocks[: sequence.num_prompt_blocks], now)
+
+    def from_rank(self, message: Piece | RankDone) -> None:
+        self.lender.from_rank(message)
+        if isinstance(message, RankDone):
+            self.borrower.from_rank(message)
+
+    def expire(self, now: float) -> None:
+        self.lender.expire(now)
+        self.borrower.expire(now)
+
+    def forget_ranks(self) -> None:
+        self.lender.forget_ranks()
+        self.borrower.forget_ranks()
+
+    def _digest(self, request: Request) -> bytes:
+        prompt = request.submit.prompts[0]
+        images = [(image.digest, image.positions) for image in prompt.images]
+        return sha256(encode([self._fingerprint, request.submit.cache_salt, prompt.token_ids, images])).digest()

@@ -1,0 +1,108 @@
+"""Fetches a prompt's blocks from another engine into the prefix cache, where its request then finds them.
+
+Blocks are published only once every rank has all of its part. Whatever goes wrong, the request starts all the same,
+and computes what is missing.
+"""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import count
+
+from tailrace.engine.scheduler.kv_cache.block_pool import BlockPool
+from tailrace.engine.scheduler.ranks import Ranks
+from tailrace.engine.scheduler.sequence import Request
+from tailrace.ipc.kv_transfer import EndWrite, Fetch, Piece, RankDone, ToBorrower, WritePiece
+
+log = logging.getLogger(__name__)
+PATIENCE_SECONDS = 5.0
+
+
+@dataclass
+class _Transfer:
+    request: Request
+    lender: str
+    blocks: list[int]
+    first_block: int
+    heard_at: float
+    num_ranks_left: int | None = None  # None while pieces may still come
+    has_all: bool = True
+
+
+class Borrower:
+    def __init__(
+        self,
+        pool: BlockPool,
+        ranks: Ranks,
+        to_lender: Callable[[str, object], object],
+        start: Callable[[Request], None],
+    ) -> None:
+        self._pool = pool
+        self._ranks = ranks
+        self._to_lender = to_lender
+        self._start = start
+        self._transfers: dict[int, _Transfer] = {}
+        self._ids = count()
+
+    def __len__(self) -> int:
+        return len(self._transfers)
+
+    def fetch(self, request: Request, lender: str, digest: bytes, now: float) -> None:
+        sequence, transfer_id = request.sequences[0], next(self._ids)
+        num_blocks = sequence.num_prompt_blocks
+        shared = self._pool.find(sequence.hash_blocks(num_blocks)[:num_blocks])
+        reads_cache = request.submit.sampling.prompt_logprobs is None
+        is_wanted = reads_cache and len(shared) < num_blocks and self._ranks.capacity is not None
+        blocks = self._pool.take(num_blocks - len(shared), shared) if is_wanted else None
+        self._to_lender(lender, Fetch(transfer_id, digest, num_blocks if blocks is None else len(shared)))
+        if blocks is None:  # the fetch of nothing has ended the lease
+            self._start(request)
+        else:
+            self._transfers[transfer_id] = _Transfer(request, lender, blocks, len(shared), now)
+
+    def from_lender(self, lender: str, message: ToBorrower, now: float) -> None:
+        transfer = self._transfers.get(message.transfer_id)
+        if transfer is None or transfer.lender != lender or transfer.num_ranks_left is not None:
+            return
+        transfer.heard_at = now
+        if isinstance(message, Piece):
+            self._ranks.tell_all(WritePiece(message.transfer_id, transfer.blocks[transfer.first_block :], message))
+        else:
+            self._end_write(message.transfer_id)
+
+    def from_rank(self, done: RankDone) -> None:
+        transfer = self._transfers.get(done.transfer_id)
+        if transfer is None or transfer.num_ranks_left is None:
+            return
+        transfer.num_ranks_left -= 1
+        transfer.has_all &= done.has_all
+        if transfer.num_ranks_left:
+            return
+        if transfer.has_all:
+            transfer.request.sequences[0].publish(self._pool, transfer.blocks, transfer.first_block)
+        else:
+            log.warning("a prompt's KV blocks did not arrive from the other engine, so they are computed here")
+        self._start(self._drop(done.transfer_id))
+
+    def expire(self, now: float) -> None:
+        for transfer_id, transfer in self._transfers.items():
+            if transfer.num_ranks_left is None and now - transfer.heard_at > PATIENCE_SECONDS:
+                self._end_write(transfer_id)
+
+    def cancel(self, request: Request) -> None:
+        for transfer_id in [key for key, transfer in self._transfers.items() if transfer.request is request]:
+            self._end_write(transfer_id)
+            self._drop(transfer_id)
+
+    def forget_ranks(self) -> None:
+        for transfer_id in list(self._transfers):
+            self._start(self._drop(transfer_id))
+
+    def _end_write(self, transfer_id: int) -> None:
+        self._transfers[transfer_id].num_ranks_left = self._ranks.size
+        self._ranks.tell_all(EndWrite(transfer_id))
+
+    def _drop(self, transfer_id: int) -> Request:
+        transfer = self._transfers.pop(transfer_id)
+        self._pool.release(transfer.blocks)
+        return transfer.request

@@ -1,0 +1,100 @@
+"""Messages to and from the scheduler, which keeps each request's log.
+
+A log is a list of events: one `Started`, then `Tokens` until every choice has finished; or `Failed`, at any point.
+Every worker that a request is given to reads the same events in the same order.
+"""
+
+from msgspec import Struct
+
+from tailrace.ipc.generation import Failure, Finish, Logprob, Prompt, Sampling
+from tailrace.ipc.kv_events import CacheQuery, CacheReply
+from tailrace.ipc.status import SchedulerStatus
+
+
+class _Event(Struct, array_like=True, gc=False):
+    request_id: int
+
+
+class Started(_Event, tag=0):
+    seed: int
+
+
+class Tokens(_Event, tag=1):
+    """What one step gave one choice: any number of tokens, cut at the one that finishes it."""
+
+    choice: int
+    token_ids: list[int]
+    finish: Finish | None = None
+    logprobs: list[Logprob] | None = None
+    num_cached_tokens: int = 0  # of the prompt; on the first event of the prompt's first choice
+    prompt_logprobs: list[Logprob] | None = None  # likewise; from the prompt's second token on
+
+
+class Failed(_Event, tag=2):
+    failure: Failure
+
+
+Event = Started | Tokens | Failed
+
+
+class _Message(Struct, tag=True, array_like=True):
+    pass
+
+
+class Hello(_Message):
+    """Worker -> scheduler."""
+
+
+class Welcome(_Message):
+    """Scheduler -> worker, once the ranks have said how large their cache is."""
+
+    max_model_len: int
+
+
+class Submit(_Message):
+    """Worker -> scheduler: start the request, or, if it has a log already, send that log from its beginning.
+
+    Choice `p * n + i` is sample `i` of prompt `p`.
+    """
+
+    request_id: int
+    epoch: int
+    prompts: list[Prompt]
+    n: int
+    sampling: Sampling
+    cache_salt: str | None = None
+    lends: bool = False  # hold the first prompt's blocks for another engine to fetch
+    borrows_from: str | None = None  # fetch them from this peer, which is on the operator's list
+
+
+class StopChoice(_Message):
+    """Worker -> scheduler: a stop string has matched."""
+
+    request_id: int
+    choice: int
+
+
+class Events(_Message):
+    """Scheduler -> worker, one a step."""
+
+    events: list[Event]
+    sent_at: float = 0.0  # seconds since 1970
+
+
+class Ledger(_Message):
+    """Router -> scheduler: the requests admitted and ended since the last one. Only this frees a log."""
+
+    admitted: list[int] = []
+    released: list[int] = []
+
+
+class Report(_Message):
+    """Router -> scheduler, which answers with the same message, filled in: the cache's reply, or else the status."""
+
+    cache_query: CacheQuery | None = None
+    cache_reply: CacheReply | None = None
+    status: SchedulerStatus | None = None
+
+
+ToScheduler = Hello | Submit | StopChoice | Ledger | Report
+ToWorker = Welcome | Events

@@ -1,0 +1,101 @@
+"""An engine that lives as long as this process wants it to. Closing the launcher's pipe is what stops it."""
+
+import os
+import queue
+import socket
+import subprocess
+import threading
+import weakref
+from contextlib import suppress
+
+import msgspec
+
+from tailrace.api.session import Session
+from tailrace.errors import EngineError
+from tailrace.ipc.control import CannotStart, Launch, Launched, Register, Registered
+from tailrace.ipc.pipe import Pipe, PipeClosedError
+from tailrace.ipc.settings import Settings
+from tailrace.launcher.child import start_module
+from tailrace.launcher.multinode.topology import serve_if_not_first
+
+_STOP_SECONDS = 15.0
+_pipes: weakref.WeakSet[Pipe] = weakref.WeakSet()
+
+
+def _close_inherited_pipes() -> None:
+    """A forked child would otherwise keep the engine alive."""
+    for pipe in list(_pipes):
+        pipe.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited_pipes)
+
+
+class OwnedEngine:
+    def __init__(self, settings: Settings) -> None:
+        serve_if_not_first(settings)
+        self._pid = os.getpid()
+        self._has_launched = False
+        self._answers: queue.SimpleQueue[Registered | None] = queue.SimpleQueue()
+        self._process, self._pipe = start_module("tailrace.launcher")
+        try:
+            _pipes.add(self._pipe)
+            self._pipe.send(Launch(msgspec.to_builtins(settings)))
+            self.launched = self._wait_for_launch()
+            self._has_launched = True
+            room = settings.max_num_seqs + settings.max_queued_requests
+            self.session = Session(self.launched.endpoint, min(room, max(1024, 2 * settings.max_num_seqs)))
+        except BaseException:
+            self._stop_launcher()
+            self._pipe.close()
+            raise
+        threading.Thread(target=self._listen, name="tailrace launcher", daemon=True).start()
+
+    def register(self, order: Register) -> str | None:
+        """Why the workers could not import it, if so. For one thread at a time."""
+        if self.session.failure is None:
+            self._pipe.send(order)
+            while answer := self._answers.get():
+                if answer.name == order.name:  # else it is for a caller that Ctrl-C took away
+                    return answer.error
+        raise EngineError(self.session.failure)
+
+    def close(self) -> None:
+        """When this returns, the engine's processes and files are gone."""
+        if os.getpid() == self._pid:
+            self.session.close("the engine was shut down")
+            self._stop_launcher()
+
+    def _wait_for_launch(self) -> Launched:
+        try:
+            answer = self._pipe.wait()
+        except PipeClosedError:
+            raise EngineError(f"the launcher exited with status {self._process.wait()}") from None
+        if isinstance(answer, CannotStart):
+            raise EngineError(answer.message)
+        assert isinstance(answer, Launched)
+        return answer
+
+    def _listen(self) -> None:
+        reason = "the engine has stopped"
+        with suppress(OSError):
+            while True:
+                message = self._pipe.wait()
+                if isinstance(message, Registered):
+                    self._answers.put(message)
+                elif isinstance(message, CannotStart):
+                    reason += f": {message.message}"
+        self.session.close(reason)
+        self._answers.put(None)
+        self._pipe.close()
+
+    def _stop_launcher(self) -> None:
+        with suppress(OSError, ValueError), socket.socket(fileno=os.dup(self._pipe.fileno())) as end:
+            end.shutdown(socket.SHUT_WR)
+        if not self._has_launched:
+            self._process.terminate()  # it does not read its pipe while it downloads
+        try:
+            self._process.wait(_STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()

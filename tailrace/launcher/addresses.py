@@ -1,0 +1,121 @@
+"""Where an engine listens: the sockets in its private folder, its client endpoint and its ports."""
+
+import ipaddress
+import os
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import asdict
+
+from tailrace.ipc import curve
+from tailrace.ipc.control import Address, Addresses
+from tailrace.ipc.hostnames import is_loopback, numeric_host, split_url, tcp_url
+from tailrace.ipc.settings import Settings
+from tailrace.launcher.multinode.topology import Task
+
+
+@dataclass(frozen=True)
+class Ports:
+    """What an engine opens besides its folder and its HTTP and gRPC ports. Only what was asked for is there."""
+
+    nodes: list[Address]  # the launcher's own
+    addresses: Addresses
+    store: str | None
+
+
+def plan_ports(settings: Settings, task: Task | None) -> Ports:
+    nodes, store = [], None
+    public = Addresses(clients=_endpoint(settings), pool=[], logs=[], plans=[])
+    if task:
+        key = curve.require_key(settings.key_file, "an engine of several hosts or tasks")
+        host = _master_host(task)
+        nodes.append(Address(tcp_url(host, task.master_port), key))
+        # torch.distributed takes ports as it likes, so nothing is gained by fixing these two.
+        with listen(host, 0) as one, listen(host, 0) as another:
+            public.plans.append(Address(tcp_url(host, one.getsockname()[1]), key))
+            store = tcp_url(host, another.getsockname()[1]).removeprefix("tcp://")
+    if url := settings.worker_endpoint:
+        host, port = _host_and_port("--worker-endpoint", url if "://" in url else f"tcp://{url}", num_ports=3)
+        key = curve.require_key(settings.key_file, "--worker-endpoint")
+        for owner, offset in ((nodes, 0), (public.pool, 1), (public.logs, 2)):
+            owner.append(Address(tcp_url(host, port + offset), key))
+    return Ports(nodes, public, store)
+
+
+def addresses_in(folder: str, public: Addresses) -> Addresses:
+    return Addresses(**{name: [Address(f"ipc://{folder}/{name}"), *more] for name, more in asdict(public).items()})
+
+
+def _endpoint(settings: Settings) -> list[Address]:
+    url = settings.endpoint
+    if settings.plaintext_endpoint and not (url or "").startswith("tcp://"):
+        raise ValueError("--plaintext-endpoint needs an --endpoint of the form tcp://HOST:PORT")
+    if url is None:
+        return []
+    scheme, _, place = url.partition("://")
+    if scheme == "ipc" and place and not place.startswith("@"):
+        _check_unused(place)
+        return [Address(url)]
+    try:
+        split_url(url)
+    except ValueError:
+        raise ValueError(f"--endpoint {url} is neither ipc://PATH nor tcp://HOST:PORT") from None
+    host, port = _host_and_port("--endpoint", url)
+    key = None if settings.plaintext_endpoint else curve.read_key(settings.key_file)
+    if key is None and not settings.plaintext_endpoint and not is_loopback(host):
+        raise ValueError(
+            f"--endpoint {url} is beyond loopback: give --key-file with a key from `tailrace keygen`, "
+            "or open it to anyone with --plaintext-endpoint"
+        )
+    return [Address(tcp_url(host, port), key)]
+
+
+def _master_host(task: Task) -> str:
+    host = _numeric(task.master_addr, "the master address")
+    if ipaddress.ip_address(host).is_unspecified:
+        raise ValueError(f"the master address is {task.master_addr}; give one by which the other hosts reach this one")
+    if task.spans_hosts and is_loopback(host) and task.master_addr not in (host, "localhost"):
+        raise ValueError(
+            f"{task.master_addr} is {host} here, which no other host can reach; give --master-addr as a number"
+        )
+    return host
+
+
+def _host_and_port(flag: str, url: str, num_ports: int = 1) -> tuple[str, int]:
+    try:
+        host, port = split_url(url)
+    except ValueError as error:
+        raise ValueError(f"{flag} {error}") from None
+    if port + num_ports > 65536:
+        raise ValueError(f"{flag} {url} leaves no room for its {num_ports} ports")
+    is_interface = host in [name for _, name in socket.if_nameindex()]
+    return host if host == "*" or is_interface else _numeric(host, flag), port
+
+
+def _numeric(host: str, what: str) -> str:
+    try:
+        return numeric_host(host).strip("[]")
+    except (OSError, UnicodeError) as error:
+        raise ValueError(f"{what} names {host}, which cannot be resolved: {error}") from None
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """The launcher holds the port, so that gateways share it and no connection is refused while one is replaced."""
+    try:
+        family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0] if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=4096)
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        raise ValueError(f"cannot listen on port {port} of {host}: {reason}") from None
+
+
+def _check_unused(path: str) -> None:
+    """ZeroMQ would delete whatever is there, a live server's socket included."""
+    if not os.path.lexists(path):
+        return
+    with socket.socket(socket.AF_UNIX) as probe:
+        if probe.connect_ex(path) == 0:
+            raise ValueError(f"--endpoint ipc://{path} is in use by another server")
+    if not Path(path).is_socket():
+        raise ValueError(f"--endpoint ipc://{path} names a file that is not a socket")

@@ -1,0 +1,136 @@
+"""The launcher's socket for other hosts. It says who is there; what follows from that is the supervisor's to decide."""
+
+import asyncio
+import logging
+import time
+from functools import partial
+from typing import Self
+
+import zmq
+
+from tailrace.ipc import nodes
+from tailrace.ipc.control import Address, Start
+from tailrace.ipc.lifeline import SILENCE_SECONDS
+from tailrace.ipc.sockets import Hub, Sent
+from tailrace.launcher.multinode.file_sync import Baggage
+from tailrace.launcher.multinode.handshake import objection
+from tailrace.launcher.multinode.remote import RemoteHost
+from tailrace.launcher.multinode.topology import Task
+from tailrace.launcher.supervisor import Supervisor
+
+log = logging.getLogger(__name__)
+_GOODBYE_SECONDS = 2.0
+
+
+class Cluster:
+    def __init__(self, addresses: list[Address], task: Task | None) -> None:
+        self._hub: Hub[nodes.FromNode] = Hub(addresses, nodes.FromNode)
+        self._task = task
+        self._loop = asyncio.get_running_loop()
+        self._seats = {index: RemoteHost(f"node {index}") for index in range(1, task.count if task else 0)}
+        self._present: dict[bytes, RemoteHost] = {}
+        self._waiting: dict[bytes, nodes.Offer] = {}
+
+    def hosts_by_rank(self) -> dict[int, RemoteHost]:
+        share = len(self._task.ranks) if self._task else 0
+        return {index * share + i: seat for index, seat in self._seats.items() for i in range(share)}
+
+    def begin(self, supervisor: Supervisor, start: Start) -> None:
+        self._supervisor, self._start = supervisor, start
+        if self._task:
+            where = f"{self._task.master_addr}:{self._task.master_port}"
+            log.info("waiting at %s for %d more of %d nodes", where, len(self._seats), self._task.count)
+        self._loop.add_reader(self._hub.socket.get(zmq.FD), self._read)  # type: ignore[arg-type]
+        self._tick()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """Waits for the nodes to hang up: a link that drops takes what was unread with it."""
+        failure = f"the engine has stopped: {error}" if isinstance(error, Exception) else None
+        self._loop.remove_reader(self._hub.socket.get(zmq.FD))  # type: ignore[arg-type]
+        peers, deadline = {*self._present, *self._waiting}, time.monotonic() + _GOODBYE_SECONDS
+        while time.monotonic() < deadline:
+            peers |= {peer for peer, _ in self._hub.receive()}
+            peers = {peer for peer in peers if self._hub.send(peer, nodes.Farewell(failure)) is not Sent.GONE}
+            if not peers:
+                break
+            time.sleep(0.02)
+        self._hub.socket.close(linger=0)
+
+    def _send(self, peer: bytes, message: nodes.ToNode) -> None:
+        if not self._hub.socket.closed:
+            self._hub.send(peer, message)
+            self._loop.call_soon(self._read)  # a send can swallow the signal that a message has come
+
+    def _read(self) -> None:
+        while not self._hub.socket.closed and self._hub.is_readable():
+            for peer, message in self._hub.receive(self._turn_away_unreadable):
+                if isinstance(message, nodes.Offer):
+                    self._waiting[peer] = message
+                elif isinstance(message, nodes.Terminated):
+                    if peer in self._present:
+                        self._supervisor.drain()
+                elif host := self._present.get(peer):
+                    host.hear(message)
+
+    def _tick(self) -> None:
+        if self._hub.socket.closed:
+            return
+        self._loop.call_later(nodes.PULSE_SECONDS, self._tick)
+        self._read()
+        for peer in [*self._present, *self._waiting]:
+            if self._hub.send(peer, nodes.Pulse()) is Sent.GONE:
+                self._lose(peer)
+        for peer, offer in list(self._waiting.items()):
+            if not self._must_wait(offer):
+                del self._waiting[peer]
+                self._consider(peer, offer)
+        self._read()
+
+    def _must_wait(self, offer: nodes.Offer) -> bool:
+        """Workers join a running engine."""
+        is_early = isinstance(offer, nodes.OfferWorkers) and not self._supervisor.started.is_set()
+        return self._supervisor.ended.done() or is_early
+
+    def _consider(self, peer: bytes, offer: nodes.Offer) -> None:
+        if reason := objection(offer, self._start, self._task):
+            log.warning("turned a node away: %s", reason)
+            self._send(peer, nodes.Farewell(reason))
+            if isinstance(offer, nodes.OfferRanks) and not self._supervisor.started.is_set():
+                self._supervisor.end(reason)
+        elif isinstance(offer, nodes.OfferWorkers):
+            log.info("%s joins with %d worker%s", offer.host, offer.count, "s" * (offer.count > 1))
+            host = self._admit(peer, offer, RemoteHost("a joined host", Baggage()))
+            self._supervisor.add_workers(host, offer.count)
+        elif (seat := self._seats[offer.node_rank]).is_present:
+            self._take_over(peer, offer, seat)
+        else:
+            log.info("%s (%s) has connected", seat.title, offer.host)
+            self._admit(peer, offer, seat)
+
+    def _take_over(self, peer: bytes, offer: nodes.OfferRanks, seat: RemoteHost) -> None:
+        """It may be the same node, back before its old connection has timed out here; if not, it is a twin."""
+
+        def look_again() -> None:
+            if seat.is_present:
+                self._send(peer, nodes.Farewell(f"{seat.title} is connected already, from {seat.hostname}"))
+            else:
+                self._waiting[peer] = offer
+
+        self._loop.call_later(SILENCE_SECONDS + 2, look_again)
+
+    def _admit(self, peer: bytes, offer: nodes.Offer, host: RemoteHost) -> RemoteHost:
+        self._present[peer] = host
+        host.arrive(offer.host, partial(self._send, peer))
+        return host
+
+    def _lose(self, peer: bytes) -> None:
+        self._waiting.pop(peer, None)
+        if host := self._present.pop(peer, None):
+            self._supervisor.remove_workers(host)
+            host.lose()
+
+    def _turn_away_unreadable(self, peer: bytes, reason: str) -> None:
+        self._send(peer, nodes.Farewell(f"the engine could not read a message; has it another version? {reason}"))

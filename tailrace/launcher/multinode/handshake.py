@@ -1,0 +1,92 @@
+"""What a node says of itself when it connects, and why the launcher may turn it away."""
+
+import hashlib
+import os
+import socket
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import asdict
+
+from tailrace.ipc.control import Start
+from tailrace.ipc.model import ModelInfo
+from tailrace.ipc.nodes import Offer, OfferRanks, OfferWorkers
+from tailrace.ipc.settings import Settings
+from tailrace.launcher.multinode.topology import Task
+
+# A host has its own copy of the model, perhaps elsewhere, and its own cores. All else is as the first host has it.
+OWN_SETTINGS = ("model", "tokenizer", "replay", "num_threads")
+_NOT_COMPARED = {
+    *OWN_SETTINGS,
+    *("nnodes", "node_rank", "master_addr", "master_port", "key_file", "log_level", "download_dir", "grpc_port"),
+    *("api_key", "host", "port", "endpoint", "worker_endpoint", "plugin", "chat_template", "speculative", "record"),
+}
+
+
+def offer_ranks(task: Task, settings: Settings, model: ModelInfo | None, problem: str | None) -> OfferRanks:
+    return OfferRanks(
+        version=metadata.version("tailrace"),
+        host=socket.gethostname(),
+        node_rank=task.index,
+        nnodes=task.count,
+        settings=_given(settings),
+        config_digest=_digest(model) if model else "",
+        problem=problem,
+    )
+
+
+def offer_workers(count: int) -> OfferWorkers:
+    return OfferWorkers(
+        version=metadata.version("tailrace"), host=socket.gethostname(), count=count, installed_plugins=_plugins()
+    )
+
+
+def objection(offer: Offer, start: Start, task: Task | None) -> str | None:
+    if offer.version != (version := metadata.version("tailrace")):
+        return f"{offer.host} has Tailrace {offer.version}, and the engine has {version}"
+    if isinstance(offer, OfferRanks):
+        return _objection_to_ranks(offer, start, task)
+    if start.settings.worker_endpoint is None:
+        return "the engine takes no workers: it was started without --worker-endpoint"
+    if different := set(offer.installed_plugins) ^ set(_plugins()):
+        return f"these plugins are installed on only one of {offer.host} and the engine's host: {sorted(different)}"
+    return None
+
+
+def _objection_to_ranks(offer: OfferRanks, start: Start, task: Task | None) -> str | None:
+    node = f"node {offer.node_rank} ({offer.host})"
+    count = task.count if task else 1
+    if offer.nnodes != count or not 0 < offer.node_rank < count:
+        return f"{node} was started as one of {offer.nnodes} hosts, and the first as one of {count}"
+    if offer.problem:
+        return f"{node}: {offer.problem}"
+    if offer.config_digest != _digest(start.model):
+        return f"{node} has another model: its config.json differs from the first host's"
+    ours = _comparable(start.settings)
+    for name, value in offer.settings.items():
+        if value != ours.get(name):
+            return f"--{name.replace('_', '-')} is {value} on {node}, but {ours.get(name)} on the first host"
+    return None
+
+
+def _given(settings: Settings) -> dict[str, Any]:
+    defaults = _comparable(Settings(model=""))
+    return {name: value for name, value in _comparable(settings).items() if value != defaults[name]}
+
+
+def _comparable(settings: Settings) -> dict[str, Any]:
+    compared = {name: value for name, value in asdict(settings).items() if name not in _NOT_COMPARED}
+    return compared | {"replay": "given" if settings.replay else "not given"}
+
+
+def _digest(model: ModelInfo) -> str:
+    return hashlib.sha256(Path(model.folder, "config.json").read_bytes()).hexdigest()
+
+
+def _plugins() -> list[str]:
+    """Those that a worker loads without being told to."""
+    switched_on = [
+        f"FD_PLUGINS={name}" for name in os.environ.get("FD_PLUGINS", "").replace(" ", "").split(",") if name
+    ]
+    return [point.value for point in metadata.entry_points(group="tailrace.plugins")] + switched_on

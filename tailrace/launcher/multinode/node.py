@@ -1,0 +1,137 @@
+"""The launcher of a host that is not the first. It decides nothing: it starts what it is told to, and reports back.
+
+When its connection drops it kills its children and connects again, so no process ever returns under its old name.
+A closed port means that the engine has ended; silence means a cut link.
+"""
+
+import asyncio
+import logging
+import math
+import os
+import signal
+import sys
+import time
+from contextlib import suppress
+from functools import partial
+
+import msgspec
+from msgspec.structs import replace
+from setproctitle import setproctitle
+
+from tailrace.errors import EngineError
+from tailrace.ipc import curve, nodes
+from tailrace.ipc.child import start_logging
+from tailrace.ipc.control import Address, Start
+from tailrace.ipc.hostnames import split_url, tcp_url
+from tailrace.ipc.lifeline import WrongKeyError
+from tailrace.ipc.model import ModelInfo
+from tailrace.ipc.settings import Settings
+from tailrace.ipc.sockets import Link
+from tailrace.launcher.model import resolve_model
+from tailrace.launcher.multinode.handshake import OWN_SETTINGS, offer_ranks, offer_workers
+from tailrace.launcher.multinode.node_session import Terms, Visit
+from tailrace.launcher.multinode.topology import Task, find_task, forget_job
+from tailrace.launcher.runtime_dir import private_folder
+
+log = logging.getLogger("tailrace.launcher.multinode.node")
+_JOIN_SECONDS = 60.0
+_FIRST_HOST_SECONDS = 600.0  # the user's program may have much to do before it builds its engine
+_REDIAL_SECONDS = 0.25
+
+
+def lend_workers(address: str, count: int, key_file: str | None) -> None:
+    url = tcp_url(*split_url(address if "://" in address else f"tcp://{address}"))
+    launcher = Address(url, curve.require_key(key_file, "joining an engine"))
+    _serve(Terms(launcher, offer_workers(count), _localize_worker), _JOIN_SECONDS, math.inf)
+
+
+def lend_ranks(task: Task, settings: Settings) -> None:
+    key = curve.require_key(settings.key_file, "an engine of several hosts or tasks")
+    model, problem = None, None
+    try:
+        model = resolve_model(replace(settings, speculative=None, chat_template=None))
+    except ValueError as error:
+        problem = str(error)  # the first host is told, or it would wait for this one
+        log.error("%s", problem)
+    terms = Terms(
+        Address(tcp_url(task.master_addr, task.master_port), key),
+        offer_ranks(task, settings, model, problem),
+        partial(_localize_rank, task, settings, model),
+        drain_seconds=settings.drain_timeout + 5,
+    )
+    _serve(terms, _FIRST_HOST_SECONDS, _FIRST_HOST_SECONDS)
+
+
+def _localize_worker(start: Start) -> Start:
+    here, model = partial(os.path.join, start.folder), start.model
+    return replace(
+        start,
+        model=replace(model, folder=here(model.folder), tokenizer_folder=here(model.tokenizer_folder)),
+        settings=replace(start.settings, plugin=[here(it) if os.sep in it else it for it in start.settings.plugin]),
+        modules=start.modules and here(start.modules),
+    )
+
+
+def _localize_rank(task: Task, settings: Settings, model: ModelInfo | None, start: Start) -> Start:
+    assert model is not None  # or the offer would have been turned down
+    return replace(
+        start,
+        model=replace(start.model, folder=model.folder, tokenizer_folder=model.tokenizer_folder),
+        settings=replace(start.settings, **{name: own for name in OWN_SETTINGS if (own := getattr(settings, name))}),
+        local_rank=task.first_local_rank + task.ranks.index(start.index),
+        num_local_ranks=task.num_local_ranks,
+    )
+
+
+def _serve(terms: Terms, first_seconds: float, later_seconds: float) -> None:
+    async def visit(link: Link[nodes.ToNode], folder: str) -> bool:
+        return await Visit(terms, link, folder).run()
+
+    forget_job()
+    with suppress(KeyboardInterrupt):
+        link = _dial(terms.launcher, first_seconds, was_there=False)
+        while True:
+            with private_folder() as folder:
+                if asyncio.run(visit(link, folder)):
+                    return
+            log.warning("the connection to %s has dropped", terms.launcher.url)
+            link = _dial(terms.launcher, later_seconds, was_there=True)
+
+
+def _dial(launcher: Address, seconds: float, *, was_there: bool) -> Link[nodes.ToNode]:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    deadline, last_reason = time.monotonic() + seconds, None
+    while True:
+        try:
+            return Link(launcher, nodes.ToNode, once=True)
+        except WrongKeyError:
+            raise
+        except OSError as error:
+            if was_there and isinstance(error, ConnectionRefusedError):
+                raise EngineError(f"the engine at {launcher.url} is gone") from None
+            if time.monotonic() > deadline:
+                raise EngineError(f"{error}; gave up after {seconds:g} s") from None
+            if str(error) != last_reason:
+                log.info("%s; still trying", last_reason := str(error))
+        time.sleep(_REDIAL_SECONDS)
+
+
+def main() -> int:
+    settings = msgspec.json.decode(sys.argv[1], type=Settings)
+    task = find_task(settings)
+    assert task is not None
+    setproctitle(f"tailrace node {task.index}")
+    start_logging(f"node {task.index}", settings.log_level)
+    try:
+        lend_ranks(task, settings)
+    except (EngineError, ValueError, OSError) as error:
+        print(f"tailrace: {error}", file=sys.stderr, flush=True)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+if __name__ == "__main__":
+    os._exit(main())  # a download's threads must not hold the exit up

@@ -1,0 +1,142 @@
+"""The launcher's stand-ins for another host and for the children there. Each such child ends exactly once."""
+
+import asyncio
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from tailrace.ipc import nodes
+from tailrace.ipc.control import Address, Addresses, Control, Register, Start
+from tailrace.ipc.status import Role
+from tailrace.launcher.child import Child
+from tailrace.launcher.multinode.file_sync import Baggage
+
+_FIRST_ARRIVAL_SECONDS = 1800.0  # a host may have to download the weights first
+_RETURN_SECONDS = 10.0
+
+
+class RemoteHost:
+    """While its node is away, orders wait for it; a child that waits too long counts as dead."""
+
+    def __init__(self, title: str, baggage: Baggage | None = None) -> None:
+        self.title = title
+        self.hostname: str | None = None
+        self._baggage = baggage
+        self._deliver: Callable[[nodes.ToNode], object] | None = None
+        self._children: dict[str, RemoteChild] = {}
+
+    @property
+    def is_present(self) -> bool:
+        return self._deliver is not None
+
+    def spawn(self, role: Role, index: int) -> Child:
+        child = RemoteChild(role, index, self)
+        self._children[child.name] = child
+        if not self.is_present:
+            seconds = _RETURN_SECONDS if self.hostname else _FIRST_ARRIVAL_SECONDS
+            asyncio.get_running_loop().call_later(seconds, self._give_up, child, seconds)
+        return child
+
+    def dismiss(self, failure: str | None) -> None:
+        if self._deliver:
+            self._deliver(nodes.Farewell(failure))
+
+    def arrive(self, hostname: str, deliver: Callable[[nodes.ToNode], object]) -> None:
+        self.hostname, self._deliver = hostname, deliver
+        for child in self._children.values():
+            child.host = hostname
+            self.flush(child)
+
+    def lose(self) -> None:
+        self._deliver = None
+        for child in list(self._children.values()):
+            child.suspect = None  # the network is to blame
+            child.die(f"{self.title} ({self.hostname}) is gone, and {child.role} {child.index} with it")
+
+    def hear(self, message: nodes.Spawned | nodes.Relayed | nodes.Exited | nodes.Pulse) -> None:
+        if isinstance(message, nodes.Pulse):
+            for name, each in self._children.items():
+                each.was_suspended, each.suspect = name in message.suspended, message.suspects.get(name)
+        elif child := self._children.get(message.name):
+            child.hear(message)
+
+    def flush(self, child: "RemoteChild") -> None:
+        while self._deliver and child.unsent:
+            message = child.unsent.pop(0)
+            if self._baggage and isinstance(message, Start | Register):
+                pieces, message = self._baggage.pack(message)
+                for piece in pieces:
+                    self._deliver(piece)
+            if isinstance(message, Start):
+                self._deliver(nodes.Spawn(_without_secrets(message)))
+            else:
+                self._deliver(nodes.Relayed(child.name, message))
+
+    def forget(self, child: "RemoteChild") -> None:
+        if self._children.pop(child.name, None) and self._deliver:
+            self._deliver(nodes.Kill(child.name))
+
+    def holds(self, child: "RemoteChild") -> bool:
+        return child.name in self._children
+
+    def _give_up(self, child: "RemoteChild", seconds: float) -> None:
+        if not self.is_present:
+            child.die(f"{self.title} did not connect within {seconds:g} s")
+
+
+class RemoteChild(Child):
+    def __init__(self, role: Role, index: int, host: RemoteHost) -> None:
+        super().__init__(role, index)
+        self.pid, self.host = 0, host.hostname
+        self.unsent: list[Control] = []
+        self.was_suspended = False  # at the node's last pulse
+        self.suspect: int | None = None
+        self._host = host
+
+    def watch(self, on_message: Callable[[Child, Control], None], on_exit: Callable[[Child], None]) -> None:
+        self._on_message, self._on_exit = on_message, on_exit
+
+    def send(self, message: Control) -> None:
+        if self._host.holds(self):
+            self.unsent.append(message)
+            self._host.flush(self)
+
+    def is_suspended(self) -> bool:
+        return self.was_suspended
+
+    def hang_up(self) -> None:
+        self._host.forget(self)
+
+    def kill(self, grace_seconds: float = 0.0) -> None:
+        """It may live on for a while behind a cut link, but nobody listens to its name or generation any more."""
+        self.hang_up()
+
+    def take_suspect(self, folder: str) -> int | None:
+        return self.suspect
+
+    def hear(self, news: nodes.Spawned | nodes.Relayed | nodes.Exited) -> None:
+        if isinstance(news, nodes.Spawned):
+            self.pid = news.pid
+        elif isinstance(news, nodes.Relayed):
+            self._note(news.message)
+            self._on_message(self, news.message)
+        else:
+            self.status, self.suspect = news.status, news.suspect
+            self.die(self.complaint and f"{self}: {self.complaint}")
+
+    def die(self, cause: str | None) -> None:
+        if self._host.holds(self):
+            self.complaint = cause
+            self.hang_up()
+            self._on_exit(self)
+
+
+def _without_secrets(start: Start) -> Start:
+    """Of each socket only the TCP address remains, if it has one."""
+
+    def public(addresses: list[Address]) -> list[Address]:
+        return [Address(address.url) for address in addresses if address.url.startswith("tcp://")]
+
+    known = start.addresses
+    addresses = Addresses(clients=[], pool=public(known.pool), logs=public(known.logs), plans=public(known.plans))
+    return replace(start, settings=replace(start.settings, api_key=[]), addresses=addresses, listener=None)

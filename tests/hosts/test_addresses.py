@@ -1,0 +1,59 @@
+"""What an engine opens, and on which terms."""
+
+import pytest
+
+from tailrace.ipc.control import Address
+from tailrace.ipc.settings import Settings
+from tailrace.launcher.addresses import plan_ports
+from tailrace.launcher.multinode.topology import find_task
+from tests.hosts.network import write_key
+
+
+@pytest.fixture
+def key(tmp_path):
+    return write_key(tmp_path / "key")
+
+
+def ports(**settings):
+    settings = Settings(model="m", **settings)
+    return plan_ports(settings, find_task(settings, {}))
+
+
+def test_a_key_alone_opens_nothing(key):
+    planned = ports(key_file=str(key))
+    assert planned == ports()
+    assert not (planned.nodes or planned.store or planned.addresses.pool or planned.addresses.clients)
+
+
+@pytest.mark.parametrize("url", ["tcp://0.0.0.0:5555", "tcp://*:5555", "tcp://[::]:5555"])
+def test_an_endpoint_beyond_loopback_needs_the_key_or_the_flag(url, key):
+    with pytest.raises(ValueError, match="--plaintext-endpoint"):
+        ports(endpoint=url)
+    assert ports(endpoint=url, key_file=str(key)).addresses.clients == [Address(url, key.read_text())]
+    assert ports(endpoint=url, key_file=str(key), plaintext_endpoint=True).addresses.clients == [Address(url)]
+
+
+def test_an_endpoint_on_loopback_needs_neither():
+    assert ports(endpoint="tcp://localhost:5555").addresses.clients == [Address("tcp://127.0.0.1:5555")]
+
+
+def test_the_plain_text_flag_opens_nothing_of_our_own(key):
+    plain = {"endpoint": "tcp://127.0.0.1:5555", "plaintext_endpoint": True, "worker_endpoint": "127.0.0.1:7000"}
+    planned = ports(nnodes=2, tensor_parallel_size=2, master_addr="127.0.0.1", key_file=str(key), **plain)
+    own = [*planned.nodes, *planned.addresses.pool, *planned.addresses.logs, *planned.addresses.plans]
+    assert [address.key for address in own] == [key.read_text()] * 5
+
+
+@pytest.mark.parametrize(
+    ("settings", "complaint"),
+    [
+        ({"worker_endpoint": "tcp://127.0.0.1:7000"}, "tailrace keygen"),
+        ({"nnodes": 2, "tensor_parallel_size": 2, "master_addr": "127.0.0.1"}, "tailrace keygen"),
+        ({"worker_endpoint": "tcp://127.0.0.1:65535"}, "no room"),
+        ({"worker_endpoint": "ipc:///tmp/x"}, "tcp://HOST:PORT"),
+        ({"plaintext_endpoint": True}, "needs an --endpoint"),
+    ],
+)
+def test_what_cannot_be_opened_safely_is_refused(settings, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        ports(**settings)
