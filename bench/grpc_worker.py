@@ -100,7 +100,7 @@ def logprobs(num_runs: int) -> Iterator[str]:
         yield compare("BATCH over gRPC with", sides, num_runs)
 
 
-def hand_over(lender: Any, borrower: Any, message: Any) -> tuple[float, float]:
+def time_transfer(producer: Any, consumer: Any, message: Any) -> tuple[float, float]:
     """Milliseconds to compute a prompt, and to move it: what fetching its blocks adds to having them already."""
     num_moved = (len(message.tokenized.input_ids) - 1) // TOKENS_PER_BLOCK * TOKENS_PER_BLOCK
 
@@ -111,9 +111,9 @@ def hand_over(lender: Any, borrower: Any, message: Any) -> tuple[float, float]:
             raise LoadError(f"{complete.cached_tokens} tokens were cached, not {num_cached}")
         return 1000 * (time.perf_counter() - started), complete
 
-    computing, prefilled = timed(lender, json.dumps({"do_remote_decode": True}), 0)
-    fetching, _ = timed(borrower, prefilled.kv_transfer_params_json, num_moved)
-    having, _ = timed(borrower, "{}", num_moved)
+    computing, prefilled = timed(producer, json.dumps({"do_remote_decode": True}), 0)
+    fetching, _ = timed(consumer, prefilled.kv_transfer_params_json, num_moved)
+    having, _ = timed(consumer, "{}", num_moved)
     return computing, fetching - having
 
 
@@ -124,11 +124,11 @@ def transfer(num_runs: int) -> Iterator[str]:
         for name, key in (("in the clear", ""), ("encrypted", key_file.name)):
             port = servers.free_port()
             with (
-                engine("--key-file", key, "--kv-transfer-port", port) as (_, _, lender),
-                engine("--key-file", key, "--kv-transfer-peer", f"127.0.0.1:{port}") as (_, _, borrower),
+                engine("--key-file", key, "--kv-transfer-port", port) as (_, _, producer),
+                engine("--key-file", key, "--kv-transfer-peer", f"127.0.0.1:{port}") as (_, _, consumer),
             ):
                 messages = [message for _ in range(num_runs + 1) for message in requests(prompts, PREFILL)]
-                timings = [hand_over(lender, borrower, message) for message in messages[1:]][1:]
+                timings = [time_transfer(producer, consumer, message) for message in messages[1:]][1:]
             computing, moving = zip(*timings, strict=True)
             rows.append([name, spread(computing), spread(moving), f"{median(moving) / median(computing):.1%}"])
     yield table([f"The KV of {PREFILL.prompt_tokens:,} tokens, on loopback", "Compute, ms", "Move, ms", "Share"], rows)

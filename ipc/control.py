@@ -42,7 +42,7 @@ class Start(_Message, kw_only=True):
     model: ModelInfo
     addresses: Addresses
     folder: str  # owner-only, and removed at the end
-    generation: int = 0  # of ranks: how often they were replaced
+    incarnation: int = 0  # of ranks: how often they were replaced
     store: str | None = None  # of ranks: HOST:PORT to meet at, or None when all are on one host and meet in `folder`
     local_rank: int = 0  # of ranks: which of those on this host
     num_local_ranks: int = 1
@@ -76,13 +76,13 @@ class Heartbeat(_Message):
 class StepOverdue(_Message):
     """Scheduler -> launcher: replace these ranks."""
 
-    generation: int
+    incarnation: int
 
 
 class RanksLost(_Message):
-    """Launcher -> scheduler: the ranks of this generation are gone, and new ones are coming."""
+    """Launcher -> scheduler: the ranks of this incarnation are gone, and new ones are coming."""
 
-    generation: int
+    incarnation: int
 
 
 class WorkerLost(_Message):

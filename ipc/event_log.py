@@ -63,8 +63,8 @@ class Submit(_Message):
     n: int
     sampling: Sampling
     cache_salt: str | None = None
-    lends: bool = False  # hold the first prompt's blocks for another engine to fetch
-    borrows_from: str | None = None  # fetch them from this peer, which is on the operator's list
+    is_kv_producer: bool = False  # hold the first prompt's blocks for another engine to fetch
+    kv_producer: str | None = None  # fetch them from this peer, which is on the operator's list
 
 
 class StopChoice(_Message):

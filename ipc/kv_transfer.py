@@ -1,25 +1,28 @@
-"""Moving a prompt's KV blocks from the engine that computed them, the lender, to the one that decodes, the borrower.
+"""Moving a prompt's KV blocks from the engine that computed them, the producer, to the one that decodes, the consumer.
 
-Blocks go from the lender's ranks to its scheduler, on to the borrower's, and to all of its ranks. They travel one
+Blocks go from the producer's ranks to its scheduler, on to the consumer's, and to all of its ranks. They travel one
 layer and KV head at a time, so the two engines may have different numbers of ranks.
+
+The two engines may also be of different releases, so the tags of the messages between them are spelt out: renaming a
+class must not change the wire.
 """
 
 from msgspec import Struct
 
 
 class _Message(Struct, tag=True, array_like=True):
-    transfer_id: int  # chosen by the borrower, or, between a lender and its ranks, by the lender
+    transfer_id: int  # chosen by the consumer, or, between a producer and its ranks, by the producer
 
 
-class Fetch(_Message):
-    """Borrower -> lender: send this prompt's full blocks from `first_block` on, and end their lease."""
+class Fetch(_Message, tag="Fetch"):
+    """Consumer -> producer: send this prompt's full blocks from `first_block` on, and end their lease."""
 
     digest: bytes  # of the model's configuration and the whole prompt
     first_block: int
 
 
-class Piece(_Message):
-    """Lender's rank -> lender -> borrower."""
+class Piece(_Message, tag="Piece"):
+    """Producer's rank -> producer -> consumer."""
 
     layer: int
     kv_head: int
@@ -28,31 +31,31 @@ class Piece(_Message):
     data: memoryview
 
 
-class Fetched(_Message):
-    """Lender -> borrower: no more pieces will come. There were none if it did not have the prompt."""
+class Fetched(_Message, tag="Fetched"):
+    """Producer -> consumer: no more pieces will come. There were none if it did not have the prompt."""
 
 
 class ReadBlocks(_Message):
-    """Lender -> each of its ranks, which answers with its pieces and then `RankDone`."""
+    """Producer -> each of its ranks, which answers with its pieces and then `RankDone`."""
 
     blocks: list[int]
 
 
 class WritePiece(_Message):
-    """Borrower -> each of its ranks."""
+    """Consumer -> each of its ranks."""
 
     blocks: list[int]
     piece: Piece
 
 
 class EndWrite(_Message):
-    """Borrower -> each of its ranks, which answers `RankDone`."""
+    """Consumer -> each of its ranks, which answers `RankDone`."""
 
 
-class FromHandover(Struct, tag=True, array_like=True):
+class FromKvTransfer(Struct, tag=True, array_like=True):
     """Rank -> scheduler."""
 
-    generation: int
+    incarnation: int
     message: "Piece | RankDone"
 
 
@@ -61,4 +64,4 @@ class RankDone(_Message):
 
 
 ToRank = ReadBlocks | WritePiece | EndWrite
-ToBorrower = Piece | Fetched
+ToConsumer = Piece | Fetched

@@ -17,7 +17,7 @@ def blocks_for(num_tokens: int) -> int:
 
 
 class Capacity(Struct, frozen=True, kw_only=True):
-    """What a set of ranks can do. Every rank states the same, and so does every later generation."""
+    """What a set of ranks can do. Every rank states the same, and so does every later incarnation."""
 
     num_blocks: int
     max_num_batched_tokens: int
@@ -51,7 +51,7 @@ class _Message(Struct, tag=True, array_like=True):
 class RankHello(_Message):
     """Rank -> scheduler, once loaded."""
 
-    generation: int
+    incarnation: int
     rank: int
     capacity: Capacity
 
@@ -64,7 +64,7 @@ class Plan(_Message):
     sampled, every token but the last is cached. A plan may have no rows.
     """
 
-    generation: int
+    incarnation: int
     step_id: int
     ended: list[int] = []
     started: list[NewSequence] = []
@@ -80,7 +80,7 @@ class StepResult(_Message):
     A row that did not sample has no tokens. The scheduler cuts off whatever follows the token that ends a choice.
     """
 
-    generation: int
+    incarnation: int
     step_id: int
     token_ids: list[list[int]] = []
     logprobs: dict[int, list[Logprob]] = {}
@@ -100,10 +100,10 @@ class CompileGrammar(_Message):
 class GrammarCompiled(_Message):
     """Rank 0 -> scheduler."""
 
-    generation: int
+    incarnation: int
     request_id: int
     error: str | None = None
 
 
 ToRank = Plan | CompileGrammar | kv_transfer.ToRank
-FromRank = RankHello | StepResult | GrammarCompiled | kv_transfer.FromHandover
+FromRank = RankHello | StepResult | GrammarCompiled | kv_transfer.FromKvTransfer

@@ -20,7 +20,7 @@ from tailrace.engine.scheduler.kv_transfer.connector import OtherEngines
 from tailrace.ipc import client, control, event_log, plans, pool
 from tailrace.ipc.blame import NOTE_BYTES
 from tailrace.ipc.codec import Decoder, encode
-from tailrace.ipc.kv_transfer import FromHandover
+from tailrace.ipc.kv_transfer import FromKvTransfer
 from tailrace.ipc.settings import Settings
 from tailrace.ipc.sockets import Sent
 from tailrace.launcher.model import resolve_model
@@ -103,7 +103,7 @@ class Rig:
         others = OtherEngines(*[lambda _, message: self.to_other_engines.append(encode(message))] * 2, b"model")
         wires = scheduler_core.Wires(partial(self._post, b"scheduler"), partial(self._post_frame, b"scheduler"), others)
         self.scheduler = scheduler_core.Scheduler(self.settings, self.model, wires, first_seed=0)
-        self._generation = -1
+        self._incarnation = -1
         self.replace_ranks()
         self.run_until(lambda: self.scheduler.ranks.capacity)
         for _ in range(workers):
@@ -159,11 +159,11 @@ class Rig:
         self._post(b"launcher", b"router", control.WorkerLost(name.decode(), suspect))
 
     def replace_ranks(self):
-        if self._generation >= 0:
-            self._post(b"launcher", b"scheduler", control.RanksLost(self._generation))
-        self._generation += 1
+        if self._incarnation >= 0:
+            self._post(b"launcher", b"scheduler", control.RanksLost(self._incarnation))
+        self._incarnation += 1
         self.rank = self._new_rank()
-        self._post(b"rank-%d" % self._generation, b"scheduler", plans.RankHello(self._generation, 0, self.capacity))
+        self._post(b"rank-%d" % self._incarnation, b"scheduler", plans.RankHello(self._incarnation, 0, self.capacity))
 
     def run_until(self, condition):
         self._loop.run_until_complete(asyncio.wait_for(self._run_until(condition), 20))
@@ -207,7 +207,7 @@ class Rig:
             self.scheduler.step()
         elif receiver in self.workers:
             self.workers[receiver].handle(_read(pool.ToWorker | event_log.Events, frame))
-        elif receiver == b"rank-%d" % self._generation:
+        elif receiver == b"rank-%d" % self._incarnation:
             self._to_rank(receiver, _read(plans.ToRank, frame))
 
     def _to_router(self, sender, frame):
@@ -222,7 +222,7 @@ class Rig:
 
     def _to_scheduler(self, sender, frame):
         if sender == b"launcher":
-            self.scheduler.lose_ranks(_read(control.RanksLost, frame).generation)
+            self.scheduler.lose_ranks(_read(control.RanksLost, frame).incarnation)
         elif sender.startswith(b"rank"):
             self.scheduler.from_rank(sender, _read(plans.FromRank, frame))
         else:
@@ -231,10 +231,10 @@ class Rig:
     def _to_rank(self, name, message):
         if isinstance(message, plans.CompileGrammar):
             if message.grammar is not None:
-                self._post(name, b"scheduler", plans.GrammarCompiled(self._generation, message.request_id))
+                self._post(name, b"scheduler", plans.GrammarCompiled(self._incarnation, message.request_id))
         elif not isinstance(message, plans.Plan):
             for answer in self.rank.hand_over(message):
-                self._post(name, b"scheduler", FromHandover(self._generation, answer))
+                self._post(name, b"scheduler", FromKvTransfer(self._incarnation, answer))
         elif (result := self.rank.run(message)) is None:  # how a test's rank dies
             self.replace_ranks()
         else:

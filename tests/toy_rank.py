@@ -51,7 +51,7 @@ class ToyRank:
             self.running[sequence_id].blocks += blocks
         if any(self._poison in self.running[sequence_id].new.token_ids for sequence_id in plan.sequence_ids):
             return None
-        result = StepResult(plan.generation, plan.step_id, [], {}, {})
+        result = StepResult(plan.incarnation, plan.step_id, [], {}, {})
         for row, sequence_id in enumerate(plan.sequence_ids):
             self._run_row(self.running[sequence_id], plan.num_tokens[row], plan.num_drafts[row], row, result)
         return result

@@ -105,8 +105,8 @@ class Job:
     skip_special_tokens: bool = True
     kept_special_tokens: tuple[str, ...] = ()  # shown even so: a parser's markers
     cache_salt: str | None = None
-    lends: bool = False  # as in `Submit`
-    borrows_from: str | None = None
+    is_kv_producer: bool = False  # as in `Submit`
+    kv_producer: str | None = None
     # Given a choice's index, a function that takes reasoning and tool calls out of each of its deltas, in place.
     new_parser: Callable[[int], Callable[[Delta], None]] | None = None
     # How this format reports a status and message before its response has begun.

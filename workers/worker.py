@@ -119,7 +119,7 @@ class Worker:
             assign, call, job, self._context, outbox, self._note, self._end, self._flush_soon
         )
         submit = Submit(request_id, assign.epoch, job.prompts, job.num_samples, sampling, job.cache_salt)
-        submit.lends, submit.borrows_from = job.lends, job.borrows_from
+        submit.is_kv_producer, submit.kv_producer = job.is_kv_producer, job.kv_producer
         outbox.to_scheduler(submit)
 
     def _refuse(self, assign: Assign, error: BaseException) -> None:

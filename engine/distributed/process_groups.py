@@ -41,8 +41,8 @@ class NcclGroup(GlooGroup):
         return tensor
 
 
-class Meeting:
-    """The ranks of one generation find each other, and agree on numbers while they start."""
+class Rendezvous:
+    """The ranks of one incarnation find each other, and agree on numbers while they start."""
 
     def __init__(self, start: Start) -> None:
         self._start = start
@@ -80,7 +80,7 @@ class Meeting:
             return NcclGroup()
         if start.store is not None or not IS_SUPPORTED:
             return GlooGroup()
-        path = Path(start.folder, f"exchange-{start.generation}")
+        path = Path(start.folder, f"exchange-{start.incarnation}")
         return SharedMemoryGroup(path, start.index, self._size, distributed.barrier, start.settings.step_timeout)
 
 
@@ -88,7 +88,7 @@ def _open_store(start: Start) -> Store:
     size = start.settings.tensor_parallel_size
     store: Store
     if start.store is None:
-        store = FileStore(str(Path(start.folder, f"store-{start.generation}")), size)
+        store = FileStore(str(Path(start.folder, f"store-{start.incarnation}")), size)
         store.set_timeout(_MEETING_TIME)
     else:
         host, port = _split(start.store)
@@ -97,7 +97,7 @@ def _open_store(start: Start) -> Store:
         store = TCPStore(
             host, port, size, start.index == 0, _MEETING_TIME, wait_for_workers=False, master_listen_fd=listener
         )
-    return PrefixStore(str(start.generation), store)
+    return PrefixStore(str(start.incarnation), store)
 
 
 def _choose_interface(store: str | None) -> None:

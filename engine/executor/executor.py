@@ -12,8 +12,8 @@ from torch import Tensor
 
 from tailrace.engine.executor.device_copy import Fence, download
 from tailrace.engine.executor.images import Images
-from tailrace.engine.executor.input_batch import drawing_places
-from tailrace.engine.executor.model_runner import Shard
+from tailrace.engine.executor.input_batch import logits_indices
+from tailrace.engine.executor.model_runner import ModelRunner
 from tailrace.engine.executor.prompt_logprobs import score_prompts
 from tailrace.engine.executor.sampling.sampler import Draws, Sampler
 from tailrace.engine.executor.sequence import Follower, Row, Sequence
@@ -26,9 +26,9 @@ from tailrace.ipc.plans import Plan, StepResult
 class Executor:
     """Only rank 0 has a sampler and drafters. Call it under `torch.inference_mode`."""
 
-    def __init__(self, shard: Shard, sampler: Sampler | None = None, drafters: Iterable[Drafter] = ()) -> None:
-        self._shard, self._sampler, self._drafters = shard, sampler, list(drafters)
-        self._images = Images(shard.model)
+    def __init__(self, runner: ModelRunner, sampler: Sampler | None = None, drafters: Iterable[Drafter] = ()) -> None:
+        self._runner, self._sampler, self._drafters = runner, sampler, list(drafters)
+        self._images = Images(runner.model)
         self._followers: list[Follower] = [self._images, *self._drafters, *([sampler] if sampler else [])]
         self._sequences: dict[int, Sequence] = {}
         self._last_drawn: Tensor | None = None  # until the host has seen them
@@ -37,28 +37,28 @@ class Executor:
         return self.collect(self.sample(self.launch(plan)))
 
     def launch(self, plan: Plan) -> Step:
-        self._learn(plan)
+        self._update_sequences(plan)
         rows = [self._next_row(*row) for row in zip(plan.sequence_ids, plan.num_tokens, strict=True)]
         step = Step(plan, rows)
         if not rows:
             return step
-        add_drafts(rows, plan.num_drafts, self._drafters, self._shard.group, self._shard.device)
+        add_drafts(rows, plan.num_drafts, self._drafters, self._runner.group, self._runner.device)
         hidden = self._forward(step)
-        step.prompt_scores = score_prompts(self._shard, rows, hidden)
-        if places := drawing_places(rows):
-            step.logits = self._shard.logits(hidden, places)
+        step.prompt_scores = score_prompts(self._runner, rows, hidden)
+        if places := logits_indices(rows):
+            step.logits = self._runner.logits(hidden, places)
         return step
 
     def sample(self, step: Step) -> Step:
         if step.logits is not None:
             rows = [row for row in step.rows if row.samples]
             draws = self._draw(rows, step.logits)
-            self._last_drawn = self._shard.group.broadcast(draws.token_ids)
+            self._last_drawn = self._runner.group.broadcast(draws.token_ids)
             draws.token_ids = download(self._last_drawn)
             step.logits, step.draws = None, draws
             for place, row in enumerate(rows):
                 row.sequence.unseen = place
-        step.fence = Fence(self._shard.device)
+        step.fence = Fence(self._runner.device)
         return step
 
     def collect(self, step: Step) -> StepResult:
@@ -74,7 +74,7 @@ class Executor:
                 row.sequence.unseen = None
         return result
 
-    def _learn(self, plan: Plan) -> None:
+    def _update_sequences(self, plan: Plan) -> None:
         for sequence_id in plan.ended:
             self._sequences.pop(sequence_id, None)
             for follower in self._followers:
@@ -95,13 +95,13 @@ class Executor:
         return Row(sequence, start, token_ids, sequence.num_uncached_tokens == 0, [])
 
     def _forward(self, step: Step) -> Tensor:
-        shard = self._shard
+        runner = self._runner
         if not self._images.are_ahead(step.rows):
-            return shard.forward(step.rows, self._last_drawn)
-        inputs = shard.inputs(step.rows, self._last_drawn)
-        hidden = shard.model.embed(inputs.token_ids)
+            return runner.forward(step.rows, self._last_drawn)
+        inputs = runner.inputs(step.rows, self._last_drawn)
+        hidden = runner.model.embed(inputs.token_ids)
         step.errors = self._images.insert(hidden, step.rows)
-        return shard.model.forward(hidden, inputs.batch, shard.caches)
+        return runner.model.forward(hidden, inputs.batch, runner.caches)
 
     def _draw(self, rows: list[Row], logits: Tensor) -> Draws:
         if self._sampler:

@@ -57,7 +57,7 @@ def fill_unseen(token_ids: Tensor, rows: list[Row], last_drawn: Tensor) -> None:
         token_ids[targets] = last_drawn[sources].to(token_ids.dtype)
 
 
-def drawing_places(rows: list[Row]) -> list[int]:
+def logits_indices(rows: list[Row]) -> list[int]:
     """Which of the step's tokens need logits."""
     places: list[int] = []
     for end, row in zip(accumulate(row.length for row in rows), rows, strict=True):

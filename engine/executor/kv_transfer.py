@@ -8,16 +8,16 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from tailrace.engine.executor.model_runner import Shard
-from tailrace.ipc.kv_transfer import FromHandover, Piece, RankDone, ReadBlocks, ToRank, WritePiece
+from tailrace.engine.executor.model_runner import ModelRunner
+from tailrace.ipc.kv_transfer import FromKvTransfer, Piece, RankDone, ReadBlocks, ToRank, WritePiece
 
 _DTYPES = {str(dtype): dtype for dtype in (torch.bfloat16, torch.float16, torch.float32)}
 
 
-class Handover:
-    def __init__(self, shard: Shard, generation: int, send: Callable[[object], object]) -> None:
-        self._shard = shard
-        self._send = lambda message: send(FromHandover(generation, message))
+class KvTransferWorker:
+    def __init__(self, runner: ModelRunner, incarnation: int, send: Callable[[object], object]) -> None:
+        self._runner = runner
+        self._send = lambda message: send(FromKvTransfer(incarnation, message))
         self._written: defaultdict[int, set[tuple[int, int]]] = defaultdict(set)
         self._block_shapes: dict[int, list[int]] = {}
 
@@ -27,35 +27,35 @@ class Handover:
         elif isinstance(message, WritePiece):
             self._write(message)
         else:
-            num_pieces = len(self._shard.caches) * len(self._shard.model.kv_heads)
+            num_pieces = len(self._runner.caches) * len(self._runner.model.kv_heads)
             has_all = len(self._written.pop(message.transfer_id, ())) == num_pieces
             self._send(RankDone(message.transfer_id, has_all))
 
     def _read(self, order: ReadBlocks) -> None:
         blocks = self._indices(order.blocks)
-        for layer, cache in enumerate(self._shard.caches):
-            for local_head, kv_head in enumerate(self._shard.model.kv_heads):
+        for layer, cache in enumerate(self._runner.caches):
+            for local_head, kv_head in enumerate(self._runner.model.kv_heads):
                 contents = cache.read_blocks(blocks, local_head).cpu().contiguous()
                 data = contents.view(torch.uint8).numpy().reshape(-1).data
                 self._send(Piece(order.transfer_id, layer, kv_head, str(contents.dtype), list(contents.shape), data))
         self._send(RankDone(order.transfer_id, True))
 
     def _write(self, order: WritePiece) -> None:
-        piece, heads = order.piece, self._shard.model.kv_heads
-        if piece.kv_head not in heads or piece.layer not in range(len(self._shard.caches)):
+        piece, heads = order.piece, self._runner.model.kv_heads
+        if piece.kv_head not in heads or piece.layer not in range(len(self._runner.caches)):
             return
         shape, dtype = [len(order.blocks), *self._block_shape(piece.layer)], _DTYPES.get(piece.dtype)
         if dtype is None or piece.shape != shape or len(piece.data) != math.prod(shape) * dtype.itemsize:
             return
         with warnings.catch_warnings(action="ignore"):  # that the buffer is read-only; it is only read
             contents = torch.frombuffer(piece.data, dtype=torch.uint8).clone().view(dtype).view(shape)  # aligned
-        self._shard.caches[piece.layer].write_blocks(self._indices(order.blocks), heads.index(piece.kv_head), contents)
+        self._runner.caches[piece.layer].write_blocks(self._indices(order.blocks), heads.index(piece.kv_head), contents)
         self._written[order.transfer_id].add((piece.layer, piece.kv_head))
 
     def _block_shape(self, layer: int) -> list[int]:
         if layer not in self._block_shapes:
-            self._block_shapes[layer] = list(self._shard.caches[layer].read_blocks(self._indices([0]), 0).shape[1:])
+            self._block_shapes[layer] = list(self._runner.caches[layer].read_blocks(self._indices([0]), 0).shape[1:])
         return self._block_shapes[layer]
 
     def _indices(self, blocks: list[int]) -> Tensor:
-        return torch.tensor(blocks, device=self._shard.device)
+        return torch.tensor(blocks, device=self._runner.device)

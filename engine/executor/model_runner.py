@@ -14,11 +14,11 @@ from tailrace.engine.kernels import Backend
 from tailrace.engine.models import Model
 
 
-class Shard:
+class ModelRunner:
     def __init__(self, model: Model, backend: Backend, group: RankGroup, num_blocks: int) -> None:
         self.model, self.backend, self.group = model, backend, group
         self.device = backend.device
-        self.spare_block = num_blocks  # no plan names it, so padding and rehearsals may write there
+        self.spare_block = num_blocks  # no plan names it, so padding and warm-up steps may write there
         self.caches = model.new_caches(num_blocks + 1)
         self._staging = Staging(self.device)
         self._padded: PaddedPasses | None = None

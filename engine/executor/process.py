@@ -4,7 +4,7 @@ import gc
 
 import torch
 
-from tailrace.engine.executor.kv_transfer import Handover
+from tailrace.engine.executor.kv_transfer import KvTransferWorker
 from tailrace.engine.executor.pipeline import Pipeline
 from tailrace.engine.executor.startup import load_rank
 from tailrace.engine.executor.structured_output.compiler import Compiler
@@ -21,12 +21,12 @@ def be_rank(start: Start, launcher: Launcher) -> None:
         rank.constraints.library.prepare()
     gc.freeze()  # or every full collection would stall a step while it walks torch's modules
     link: Link[ToRank] = Link(start.addresses.plans[0], ToRank, name=start.name)
-    link.send(RankHello(start.generation, start.index, rank.capacity))
+    link.send(RankHello(start.incarnation, start.index, rank.capacity))
     launcher.ready()
 
     pipeline = Pipeline(rank.executor, link.send if start.index == 0 else lambda result: None)
     compiler = Compiler(rank.constraints)
-    handover = Handover(rank.shard, start.generation, link.send)
+    kv_transfer = KvTransferWorker(rank.runner, start.incarnation, link.send)
     waiter = Waiter(link, compiler)
     while True:
         waiter.wait(None if pipeline.is_idle else 0)
@@ -34,14 +34,14 @@ def be_rank(start: Start, launcher: Launcher) -> None:
             if isinstance(message, CompileGrammar):
                 compiler.accept(message)
             elif not isinstance(message, Plan):
-                handover.accept(message)
-            elif message.generation == start.generation:
+                kv_transfer.accept(message)
+            elif message.incarnation == start.incarnation:
                 pipeline.submit(message)
-            _announce(compiler, link, start.generation)
+            _announce(compiler, link, start.incarnation)
         pipeline.poll()
-        _announce(compiler, link, start.generation)
+        _announce(compiler, link, start.incarnation)
 
 
-def _announce(compiler: Compiler, link: Link[ToRank], generation: int) -> None:
+def _announce(compiler: Compiler, link: Link[ToRank], incarnation: int) -> None:
     for request_id, error in compiler.finished():
-        link.send(GrammarCompiled(generation, request_id, error))
+        link.send(GrammarCompiled(incarnation, request_id, error))

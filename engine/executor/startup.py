@@ -7,18 +7,18 @@ from pathlib import Path
 import torch
 
 from tailrace.engine.distributed.group import RankGroup, SingleRank
-from tailrace.engine.distributed.process_groups import Meeting
+from tailrace.engine.distributed.process_groups import Rendezvous
 from tailrace.engine.executor import capacity as sizes
 from tailrace.engine.executor.cuda_graphs import GraphRecorder
 from tailrace.engine.executor.executor import Executor
-from tailrace.engine.executor.model_runner import Shard
+from tailrace.engine.executor.model_runner import ModelRunner
 from tailrace.engine.executor.sampling.sampler import Sampler
 from tailrace.engine.executor.spec_decode.draft_model import ModelDrafter
 from tailrace.engine.executor.spec_decode.drafter import Drafter
 from tailrace.engine.executor.spec_decode.ngram import NgramDrafter
 from tailrace.engine.executor.spec_decode.vocabulary import check_same_vocabulary
 from tailrace.engine.executor.structured_output.constraints import Constraints
-from tailrace.engine.executor.warmup import measure_step_cost, rehearse_largest_step
+from tailrace.engine.executor.warmup import measure_step_cost, warm_up
 from tailrace.engine.kernels import Backend, select_backend, usable_cores
 from tailrace.engine.models import Model, load_model
 from tailrace.ipc.control import Start
@@ -27,7 +27,7 @@ from tailrace.ipc.plans import Capacity, blocks_for
 
 @dataclass(frozen=True)
 class Rank:
-    shard: Shard
+    runner: ModelRunner
     executor: Executor
     constraints: Constraints
     capacity: Capacity
@@ -50,40 +50,40 @@ def _load_rank(start: Start, on_progress: Callable[[int, int], None]) -> Rank:
     steps_in_flight = sizes.steps_in_flight(settings, device.type)
     num_threads = settings.num_threads or max(1, usable_cores() // start.num_local_ranks)
     backend = select_backend(settings.backend, device, settings.dtype, settings.quantization, num_threads)
-    meeting = Meeting(start)
-    group = meeting.form_group(device)
+    rendezvous = Rendezvous(start)
+    group = rendezvous.form_group(device)
     draft = _load_draft(start, backend) if group.rank == 0 else None
     model = _load(start, start.model.folder, backend, group, on_progress)
-    meeting.wait_for_all("loaded")
+    rendezvous.wait_for_all("loaded")
 
     bytes_per_token = model.cache_bytes_per_token + (draft.cache_bytes_per_token if draft else 0)
     if device.type == "cuda":
-        _rehearse(start, model, draft, backend, group)
+        _warm_up(start, model, draft, backend, group)
     num_blocks = _as_before(start, _count_blocks(start, device, bytes_per_token, taken_before))
     limits_idle = device.type == "cpu" and not settings.kv_cache_tokens
     threads = f", {num_threads} thread{'s' * (num_threads > 1)} a rank" if device.type == "cpu" else ""
     capacity = Capacity(
-        num_blocks=meeting.least("blocks", num_blocks),
+        num_blocks=rendezvous.least("blocks", num_blocks),
         max_num_batched_tokens=sizes.tokens_per_step(settings, device.type),
         steps_in_flight=steps_in_flight,
         max_drafts=sizes.MAX_DRAFTS if steps_in_flight == 1 else 0,
         drafts_need_grammar=settings.speculative is None,
-        max_idle_blocks=meeting.least("idle", sizes.idle_cpu_blocks(bytes_per_token)) if limits_idle else None,
-        description=meeting.gather("description", f"{device.type}, {backend.name} kernels{threads}")[0],
+        max_idle_blocks=rendezvous.least("idle", sizes.idle_cpu_blocks(bytes_per_token)) if limits_idle else None,
+        description=rendezvous.gather("description", f"{device.type}, {backend.name} kernels{threads}")[0],
     )
 
-    shard = Shard(model, backend, group, capacity.num_blocks)
-    draft_shard = Shard(draft, backend, SingleRank(), capacity.num_blocks) if draft else None
+    runner = ModelRunner(model, backend, group, capacity.num_blocks)
+    draft_runner = ModelRunner(draft, backend, SingleRank(), capacity.num_blocks) if draft else None
     # A rank that fell back to plain torch pads no batch, so its collectives would not match those of a graph.
-    if meeting.least("graphs", int(backend.name == "cuda" and not settings.enforce_eager)):
-        _record_graphs(start, shard, draft_shard)
-    meeting.wait_for_all("cached")
-    drafters = _speculative_drafters(start, shard, draft_shard)
+    if rendezvous.least("graphs", int(backend.name == "cuda" and not settings.enforce_eager)):
+        _record_graphs(start, runner, draft_runner)
+    rendezvous.wait_for_all("cached")
+    drafters = _speculative_drafters(start, runner, draft_runner)
     constraints = Constraints(start.model, settings.trust_remote_code)
     if group.rank:
-        return Rank(shard, Executor(shard), constraints, capacity)
+        return Rank(runner, Executor(runner), constraints, capacity)
     sampler = Sampler(backend, start.model.eos_token_ids, constraints, reports_processed=_reports_processed(start))
-    return Rank(shard, Executor(shard, sampler, [constraints, *drafters]), constraints, capacity)
+    return Rank(runner, Executor(runner, sampler, [constraints, *drafters]), constraints, capacity)
 
 
 def _find_device(start: Start) -> torch.device:
@@ -127,12 +127,12 @@ def _load_draft(start: Start, backend: Backend) -> Model | None:
     return _load(start, start.model.draft_folder, backend, SingleRank())
 
 
-def _rehearse(start: Start, model: Model, draft: Model | None, backend: Backend, group: RankGroup) -> None:
+def _warm_up(start: Start, model: Model, draft: Model | None, backend: Backend, group: RankGroup) -> None:
     torch.cuda.empty_cache()  # of what loading left behind
     largest = sizes.tokens_per_step(start.settings, "cuda"), sizes.max_draws(start.settings), start.model.max_model_len
-    rehearse_largest_step(Shard(model, backend, group, 0), *largest, _reports_processed(start))
+    warm_up(ModelRunner(model, backend, group, 0), *largest, _reports_processed(start))
     if draft:
-        rehearse_largest_step(Shard(draft, backend, SingleRank(), 0), *largest)
+        warm_up(ModelRunner(draft, backend, SingleRank(), 0), *largest)
 
 
 def _count_blocks(start: Start, device: torch.device, bytes_per_token: int, taken_before: int) -> int:
@@ -156,17 +156,17 @@ def _as_before(start: Start, num_blocks: int) -> int:
     return int(note.read_text())
 
 
-def _record_graphs(start: Start, *shards: Shard | None) -> None:
-    for shard in shards:
-        if shard and shard.model.is_capturable:
-            shard.record(GraphRecorder(), sizes.max_draws(start.settings), blocks_for(start.model.max_model_len))
+def _record_graphs(start: Start, *runners: ModelRunner | None) -> None:
+    for runner in runners:
+        if runner and runner.model.is_capturable:
+            runner.record(GraphRecorder(), sizes.max_draws(start.settings), blocks_for(start.model.max_model_len))
 
 
-def _speculative_drafters(start: Start, shard: Shard, draft_shard: Shard | None) -> list[Drafter]:
+def _speculative_drafters(start: Start, runner: ModelRunner, draft_runner: ModelRunner | None) -> list[Drafter]:
     if start.settings.speculative is None:
         return []
-    cost = measure_step_cost(shard, start.model.max_model_len)
-    if draft_shard is None:
+    cost = measure_step_cost(runner, start.model.max_model_len)
+    if draft_runner is None:
         return [NgramDrafter(cost)]
-    draft_cost = measure_step_cost(draft_shard, start.model.max_model_len)
-    return [ModelDrafter(draft_shard, draft_cost, cost, shard.model.vocab_size)]
+    draft_cost = measure_step_cost(draft_runner, start.model.max_model_len)
+    return [ModelDrafter(draft_runner, draft_cost, cost, runner.model.vocab_size)]

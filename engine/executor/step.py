@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from tailrace.engine.executor.device_copy import Fence
-from tailrace.engine.executor.sampling.logprobs import Scores
+from tailrace.engine.executor.sampling.logprobs import Logprobs
 from tailrace.engine.executor.sampling.sampler import Draws
 from tailrace.engine.executor.sequence import Row
 from tailrace.ipc.plans import Plan, StepResult
@@ -16,14 +16,14 @@ class Step:
     plan: Plan
     rows: list[Row]
     errors: dict[int, str] = field(default_factory=dict)  # by row
-    prompt_scores: dict[int, list[Scores]] = field(default_factory=dict)  # by row
+    prompt_scores: dict[int, list[Logprobs]] = field(default_factory=dict)  # by row
     logits: Tensor | None = None  # from launch to sampling, if a row samples
     draws: Draws | None = None  # from sampling on; its tokens are the host's copy
     fence: Fence | None = None  # from sampling on
 
     def report(self) -> StepResult:
         """Only once the fence is passed."""
-        result = StepResult(self.plan.generation, self.plan.step_id, errors=self.errors)
+        result = StepResult(self.plan.incarnation, self.plan.step_id, errors=self.errors)
         drawn = self.draws.token_ids.tolist() if self.draws else []
         logprobs = self.draws.read_logprobs() if self.draws else {}
         errors = self.draws.errors if self.draws else {}

@@ -41,9 +41,9 @@ def load_model(
     name = architecture(raw, str(raw.get("model_type")))
     if group.size > 1:
         raise ValueError(f"architecture {name} is not supported on several ranks; these are: {', '.join(FAMILIES)}")
-    from tailrace.engine.models.transformers_backend.loading import load_generic
+    from tailrace.engine.models.transformers_backend.loading import load_transformers_model
 
-    return load_generic(folder, name, weights, backend, max_model_len, trust_remote_code, on_progress)
+    return load_transformers_model(folder, name, weights, backend, max_model_len, trust_remote_code, on_progress)
 
 
 def _declared_dtype(raw: dict[str, Any]) -> torch.dtype:

@@ -27,7 +27,7 @@ def main(start: Start, launcher: child.Launcher) -> None:
         description=f"replaying {settings.replay}",
     )
     scheduler: Link[plans.ToRank] = Link(start.addresses.plans[0], plans.ToRank, start.name)
-    scheduler.send(plans.RankHello(start.generation, start.index, capacity))
+    scheduler.send(plans.RankHello(start.incarnation, start.index, capacity))
     waiter = Waiter(scheduler, launcher.fileno())
     gc.freeze()
     launcher.ready()
@@ -42,7 +42,7 @@ def main(start: Start, launcher: child.Launcher) -> None:
             elif (
                 isinstance(message, plans.CompileGrammar) and message.grammar is not None
             ):  # a trace is played as written
-                scheduler.send(plans.GrammarCompiled(start.generation, message.request_id))
+                scheduler.send(plans.GrammarCompiled(start.incarnation, message.request_id))
 
 
 def _run(player: Player, plan: plans.Plan, least_seconds: float) -> plans.StepResult:

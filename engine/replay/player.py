@@ -29,7 +29,7 @@ class Player:
             line = self._lines[(new.seed + new.choice) % len(self._lines)]
             steps = self._resume(line, len(new.token_ids) - new.num_prompt_tokens)
             self._playing[new.sequence_id] = _Playing(new, steps, len(new.token_ids) - new.num_cached_tokens)
-        result = StepResult(plan.generation, plan.step_id, [], {}, {})
+        result = StepResult(plan.incarnation, plan.step_id, [], {}, {})
         for row, (sequence_id, num_tokens) in enumerate(zip(plan.sequence_ids, plan.num_tokens, strict=True)):
             playing = self._playing[sequence_id]
             sampling, start = playing.new.sampling, playing.new.num_prompt_tokens - playing.num_uncached

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from tailrace.engine.replay.trace import Recorder
 from tailrace.engine.scheduler.core import Scheduler, Wires
 from tailrace.engine.scheduler.kv_transfer.connector import OtherEngines
-from tailrace.engine.scheduler.kv_transfer.sockets import HandoverSockets
+from tailrace.engine.scheduler.kv_transfer.sockets import KvTransferSockets
 from tailrace.ipc import child, control, plans
 from tailrace.ipc.event_log import ToScheduler
 from tailrace.ipc.sockets import Hub, Waiter
@@ -26,8 +26,8 @@ def main(start: control.Start, launcher: child.Launcher) -> None:
     settings = start.settings
     peers: Hub[ToScheduler] = Hub(start.addresses.logs, ToScheduler)
     ranks: Hub[plans.FromRank] = Hub(start.addresses.plans, plans.FromRank)
-    engines = HandoverSockets(settings)
-    others = OtherEngines(engines.borrowers.send, engines.to_lender, _fingerprint(start))
+    engines = KvTransferSockets(settings)
+    others = OtherEngines(engines.consumers.send, engines.to_producer, _fingerprint(start))
     wires = Wires(peers.send, ranks.send_encoded, others, Recorder(settings.record).write if settings.record else None)
     first_seed = settings.seed if settings.seed is not None else 0 if settings.replay else secrets.randbits(52)
     scheduler = Scheduler(settings, start.model, wires, first_seed)
@@ -42,14 +42,14 @@ def main(start: control.Start, launcher: child.Launcher) -> None:
             scheduler.from_rank(peer, result)
         for order in launcher.receive():
             if isinstance(order, control.RanksLost):
-                scheduler.lose_ranks(order.generation)
+                scheduler.lose_ranks(order.incarnation)
         for peer, message in peers.receive():
             scheduler.from_peer(peer, message)
         if engines.in_use:
-            for peer, fetch in engines.borrowers.receive():
-                scheduler.desk.lender.from_borrower(peer, fetch)
-            for lender, piece in engines.from_lenders():
-                scheduler.desk.borrower.from_lender(lender, piece, now)
+            for peer, fetch in engines.consumers.receive():
+                scheduler.kv_connector.producer.from_consumer(peer, fetch)
+            for producer, piece in engines.from_producers():
+                scheduler.kv_connector.consumer.from_producer(producer, piece, now)
         scheduler.step()
         watch.look()
 
@@ -80,7 +80,7 @@ class _Watch:
         if not self._launcher.beat():
             return
         if step is not None and now - self._step_began > self._start.settings.step_timeout:
-            self._launcher.send(control.StepOverdue(self._scheduler.ranks.generation))
+            self._launcher.send(control.StepOverdue(self._scheduler.ranks.incarnation))
         if now - self._reported_at >= _REPORT_SECONDS:
             self._report(now - self._reported_at)
             self._reported_at, self._reported = now, replace(self._scheduler.totals)

@@ -73,10 +73,10 @@ class Batcher:
         self._capacity = capacity
         self.pool.reset(capacity.num_blocks, capacity.max_idle_blocks)
 
-    def plan(self, generation: int, only: Request | None = None) -> Plan | None:
+    def plan(self, incarnation: int, only: Request | None = None) -> Plan | None:
         if len(self.in_flight) >= self._capacity.steps_in_flight:
             return None
-        plan = Plan(generation, 0, [], [], [], [], [], {})
+        plan = Plan(incarnation, 0, [], [], [], [], [], {})
         num_preemptions = self._totals.preemptions
         budget = self._plan_running(plan, self._capacity.max_num_batched_tokens)
         if self._totals.preemptions == num_preemptions:

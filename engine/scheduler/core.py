@@ -8,19 +8,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tailrace.engine.scheduler.batcher import Batcher
-from tailrace.engine.scheduler.crash_isolation import Suspects
-from tailrace.engine.scheduler.event_log import Logs
+from tailrace.engine.scheduler.crash_isolation import CrashIsolation
+from tailrace.engine.scheduler.event_log import EventLogs
 from tailrace.engine.scheduler.intake import Intake
 from tailrace.engine.scheduler.kv_cache.block_pool import BlockPool
-from tailrace.engine.scheduler.kv_cache.events import Journal
-from tailrace.engine.scheduler.kv_transfer.connector import Desk, OtherEngines
+from tailrace.engine.scheduler.kv_cache.events import KvEvents
+from tailrace.engine.scheduler.kv_transfer.connector import KvConnector, OtherEngines
 from tailrace.engine.scheduler.latencies import Latencies
 from tailrace.engine.scheduler.ranks import Ranks
 from tailrace.engine.scheduler.sequence import Request
 from tailrace.ipc import event_log, plans
 from tailrace.ipc.generation import Failure
 from tailrace.ipc.kv_events import CacheQuery, CacheReply
-from tailrace.ipc.kv_transfer import FromHandover
+from tailrace.ipc.kv_transfer import FromKvTransfer
 from tailrace.ipc.model import ModelInfo
 from tailrace.ipc.settings import TOKENS_PER_BLOCK, Settings
 from tailrace.ipc.status import BlockCounts, RequestCounts, SchedulerStatus, Totals
@@ -38,19 +38,19 @@ class Wires:
 
 class Scheduler:
     def __init__(self, settings: Settings, model: ModelInfo, wires: Wires, first_seed: int) -> None:
-        is_journaled = settings.grpc_port is not None and settings.enable_prefix_caching
+        has_kv_events = settings.grpc_port is not None and settings.enable_prefix_caching
         self.totals = Totals()
         self.ranks = Ranks(settings.tensor_parallel_size, wires.to_rank)
         self._wires = wires
         self._now = 0.0
         self._intake = Intake(model, settings.enable_prefix_caching, first_seed)
-        self._logs = Logs()
+        self._event_logs = EventLogs()
         self._latencies = Latencies()
-        self._pool = BlockPool(0, journal=Journal() if is_journaled else None)
-        self.desk = Desk(self._pool, self.ranks, wires.other_engines, self._start)
+        self._pool = BlockPool(0, kv_events=KvEvents() if has_kv_events else None)
+        self.kv_connector = KvConnector(self._pool, self.ranks, wires.other_engines, self._start)
         self._batcher = Batcher(self._pool, settings.max_num_seqs, self.totals, self._latencies)
-        self._batcher.on_prompt_cached = lambda sequence: self.desk.prompt_cached(sequence, self._now)
-        self._suspects = Suspects()
+        self._batcher.on_prompt_cached = lambda sequence: self.kv_connector.prompt_cached(sequence, self._now)
+        self._crash_isolation = CrashIsolation()
         self._compiling: dict[int, Request] = {}
         self._unwelcomed: list[bytes] = []  # workers that wait to hear the length of the context
 
@@ -68,13 +68,13 @@ class Scheduler:
 
     def step(self) -> None:
         """Keep the ranks busy, and send what is new to the workers."""
-        self.desk.expire(self._now)
-        if self._suspects.clear_if_proven():
+        self.kv_connector.expire(self._now)
+        if self._crash_isolation.clear_if_proven():
             self._batcher.requeue(self._batcher.running.values())
         if self.ranks.capacity is not None:
-            while plan := self._batcher.plan(self.ranks.generation, self._suspects.alone):
+            while plan := self._batcher.plan(self.ranks.incarnation, self._crash_isolation.alone):
                 self.ranks.tell_all(plan)
-        for reader, events in self._logs.take_unsent(self._now):
+        for reader, events in self._event_logs.take_unsent(self._now):
             self._wires.to_peer(reader, events)  # if it is gone, its successor reads the log
         while self._pool.num_blocks and self._unwelcomed:
             self._wires.to_peer(self._unwelcomed.pop(), event_log.Welcome(self.max_model_len))
@@ -84,11 +84,11 @@ class Scheduler:
             case event_log.Submit():
                 self._submit(peer, message)
             case event_log.StopChoice():
-                if request := self._logs.find(message.request_id):
+                if request := self._event_logs.find(message.request_id):
                     self._batcher.finish(request.sequences[message.choice], "stop")
             case event_log.Ledger():
                 for request_id in message.admitted:
-                    self._logs.admit(request_id)
+                    self._event_logs.admit(request_id)
                 for request_id in message.released:
                     self._release(request_id)
             case event_log.Report(cache_query=CacheQuery() as query):
@@ -96,13 +96,13 @@ class Scheduler:
             case event_log.Report():
                 self._wires.to_peer(peer, event_log.Report(status=self.status()))
             case event_log.Hello():
-                self._logs.forget_readers()
+                self._event_logs.forget_readers()
                 self._unwelcomed.append(peer)
 
     def from_rank(self, peer: bytes, message: plans.FromRank) -> None:
-        if message.generation > self.ranks.generation:  # new ranks can be heard from before the launcher
-            self.lose_ranks(message.generation - 1)
-        if message.generation != self.ranks.generation:
+        if message.incarnation > self.ranks.incarnation:  # new ranks can be heard from before the launcher
+            self.lose_ranks(message.incarnation - 1)
+        if message.incarnation != self.ranks.incarnation:
             return
         match message:
             case plans.StepResult():
@@ -112,34 +112,34 @@ class Scheduler:
                     self._use_new_ranks(message.capacity)
             case plans.GrammarCompiled():
                 self._compiled(message)
-            case FromHandover():
-                self.desk.from_rank(message.message)
+            case FromKvTransfer():
+                self.kv_connector.from_rank(message.message)
 
-    def lose_ranks(self, generation: int) -> None:
+    def lose_ranks(self, incarnation: int) -> None:
         """What the ranks held was a cache: every live sequence waits to be computed again from its tokens."""
-        if generation < self.ranks.generation:
+        if incarnation < self.ranks.incarnation:
             return
         in_hand = self._batcher.requests_in_flight()
         if self.ranks.capacity is not None:
             in_hand += self._compiling.values()
-        self.ranks.replace(generation + 1)
+        self.ranks.replace(incarnation + 1)
         self._batcher.forget_ranks()
-        self.desk.forget_ranks()
-        for culprit in self._suspects.crashed(in_hand):
+        self.kv_connector.forget_ranks()
+        for culprit in self._crash_isolation.crashed(in_hand):
             self._fail(culprit, _CRASHED)
 
     def status(self) -> SchedulerStatus:
         running = {sequence.request for sequence in self._batcher.running.values()}
         waiting = {sequence.request for sequence in self._batcher.waiting} - running
-        counts = RequestCounts(len(running), len(waiting) + len(self._compiling) + len(self.desk.borrower))
+        counts = RequestCounts(len(running), len(waiting) + len(self._compiling) + len(self.kv_connector.consumer))
         blocks = BlockCounts(self._pool.num_free, self._pool.num_blocks)
-        return SchedulerStatus(counts, blocks, self.totals, len(self._logs), self._latencies.histograms)
+        return SchedulerStatus(counts, blocks, self.totals, len(self._event_logs), self._latencies.histograms)
 
     def _answer(self, query: CacheQuery) -> CacheReply:
         if query.flush:
             self._pool.forget_prefixes()
-        journal = self._pool.journal or Journal()
-        return CacheReply(query.id, journal.cursor, [] if query.flush else journal.since(query.cursor))
+        kv_events = self._pool.kv_events or KvEvents()
+        return CacheReply(query.id, kv_events.cursor, [] if query.flush else kv_events.since(query.cursor))
 
     def _use_new_ranks(self, capacity: plans.Capacity) -> None:
         room = capacity.num_blocks * TOKENS_PER_BLOCK
@@ -147,20 +147,20 @@ class Scheduler:
             raise RuntimeError("the new ranks have too little memory for the context that the engine began with")
         self._intake.max_model_len = min(self.max_model_len, room)
         self._batcher.use_ranks(capacity)
-        for request in self._logs:
+        for request in self._event_logs:
             if request.submit.sampling.grammar and not request.is_finished:
                 self._compile(request)
 
     def _submit(self, reader: bytes, submit: event_log.Submit) -> None:
-        if request := self._logs.find(submit.request_id):
-            self._logs.attach(request, submit, reader)
-        elif not self._logs.was_released(submit.request_id):
-            request = self._intake.new_request(submit, self._logs.unsent_to(reader), self._now)
-            self._logs.open(request)
+        if request := self._event_logs.find(submit.request_id):
+            self._event_logs.attach(request, submit, reader)
+        elif not self._event_logs.was_released(submit.request_id):
+            request = self._intake.new_request(submit, self._event_logs.unsent_to(reader), self._now)
+            self._event_logs.open(request)
             if submit.sampling.grammar:
                 self._compile(request)
             else:
-                self.desk.start_or_fetch(request, self._now)
+                self.kv_connector.start_or_fetch(request, self._now)
 
     def _compile(self, request: Request) -> None:
         for sequence in request.sequences:
@@ -172,14 +172,14 @@ class Scheduler:
         if (request := self._compiling.pop(answer.request_id, None)) is None:
             return
         if answer.error is None:
-            self.desk.start_or_fetch(request, self._now)
+            self.kv_connector.start_or_fetch(request, self._now)
         else:
             self._fail(request, Failure(400, answer.error))
 
     def _start(self, request: Request) -> None:
         is_resuming = bool(request.events)
         if not is_resuming:
-            self._logs.append(request, event_log.Started(request.id, request.seed))
+            self._event_logs.append(request, event_log.Started(request.id, request.seed))
         followers = {follower for sequence in request.sequences for follower in sequence.followers}
         for sequence in request.sequences:
             if not sequence.is_finished and sequence not in followers:
@@ -194,10 +194,10 @@ class Scheduler:
 
     def _fail(self, request: Request, failure: Failure) -> None:
         self._halt(request, "error")
-        self._logs.append(request, event_log.Failed(request.id, failure))
+        self._event_logs.append(request, event_log.Failed(request.id, failure))
 
     def _release(self, request_id: int) -> None:
-        if request := self._logs.release(request_id):
+        if request := self._event_logs.release(request_id):
             self._halt(request, "abort")
             request.sequences = []  # they point back at it, and the garbage collector is left little to do
             if request.submit.sampling.grammar:
@@ -209,5 +209,5 @@ class Scheduler:
         for sequence in request.sequences:
             self._batcher.finish(sequence, reason)
         self._compiling.pop(request.id, None)
-        self.desk.borrower.cancel(request)
-        self._suspects.drop(request)
+        self.kv_connector.consumer.cancel(request)
+        self._crash_isolation.drop(request)

@@ -16,7 +16,7 @@ def _is_proven(request: Request) -> bool:
     return request.is_finished or len(request.events) >= request.log_length_to_clear
 
 
-class Suspects:
+class CrashIsolation:
     def __init__(self) -> None:
         self._in_turn: dict[Request, None] = {}
 

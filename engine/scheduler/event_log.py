@@ -11,7 +11,7 @@ from tailrace.engine.scheduler.sequence import Request
 from tailrace.ipc.event_log import Event, Events, Submit
 
 
-class Logs:
+class EventLogs:
     def __init__(self) -> None:
         self._requests: dict[int, Request | None] = {}  # None: admitted, but not yet submitted
         self._last_admitted = 0

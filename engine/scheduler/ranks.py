@@ -8,8 +8,8 @@ from tailrace.ipc.plans import Capacity, RankHello, ToRank
 
 class Ranks:
     def __init__(self, size: int, send: Callable[[bytes, bytes], object]) -> None:
-        self.generation = 0
-        self.capacity: Capacity | None = None  # of the generation that is ready; None while there is none
+        self.incarnation = 0
+        self.capacity: Capacity | None = None  # of the incarnation that is ready; None while there is none
         self.size = size
         self._send = send
         self._peers: dict[int, bytes] = {}
@@ -21,8 +21,8 @@ class Ranks:
             self.capacity = hello.capacity
         return self.capacity is not None
 
-    def replace(self, generation: int) -> None:
-        self.generation, self.capacity, self._peers = generation, None, {}
+    def replace(self, incarnation: int) -> None:
+        self.incarnation, self.capacity, self._peers = incarnation, None, {}
 
     def tell_all(self, message: ToRank) -> None:
         frame = encode(message)

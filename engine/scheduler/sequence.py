@@ -121,9 +121,9 @@ class Sequence:
         """`blocks` are its leading ones, all computed; those from `first` on are new to the prefix cache."""
         hashes = self.hash_blocks(len(blocks))
         for index in range(first, len(blocks)):
-            if pool.publish(blocks[index], hashes[index]) and pool.journal and self.request.submit.cache_salt is None:
+            if pool.publish(blocks[index], hashes[index]) and pool.kv_events and self.request.submit.cache_salt is None:
                 token_ids = self.token_ids[index * TOKENS_PER_BLOCK : (index + 1) * TOKENS_PER_BLOCK]
-                pool.journal.store(index, Stored(hashes[index], hashes[index - 1] if index else None, token_ids))
+                pool.kv_events.store(index, Stored(hashes[index], hashes[index - 1] if index else None, token_ids))
 
     def describe(self) -> NewSequence:
         assert self.id is not None

@@ -31,7 +31,7 @@ def _close_inherited_pipes() -> None:
 os.register_at_fork(after_in_child=_close_inherited_pipes)
 
 
-class OwnedEngine:
+class EngineProcess:
     def __init__(self, settings: Settings) -> None:
         serve_if_not_first(settings)
         self._pid = os.getpid()

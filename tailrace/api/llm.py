@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from tailrace.api.calls import Calls
-from tailrace.api.engine_process import OwnedEngine
+from tailrace.api.engine_process import EngineProcess
 from tailrace.api.llm_arguments import read_arguments
 from tailrace.api.postprocessors import UnreachableError
 from tailrace.errors import EngineError
@@ -32,7 +32,7 @@ class LLM(Calls):
         if not isinstance(stream_interval, int) or stream_interval < 1:
             raise ValueError(f"stream_interval must be at least 1, not {stream_interval!r}")
         self._settings = read_arguments({"model": model, "tokenizer": tokenizer, **settings})
-        self._engine = OwnedEngine(self._settings)
+        self._engine = EngineProcess(self._settings)
         super().__init__(self._engine.session, self._engine.close)
         if settings.get("generation_config") == "auto":
             self._defaults.clear()

@@ -37,7 +37,7 @@ _FIELDS = (*_NUMBERS, "stop", "ignore_eos", "seed")
 _FOR_ANY_ENGINE = {"model", "seed", "key_file"}
 
 
-def add_asking_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("sampling")
     for name, (kind, text) in _NUMBERS.items():
         group.add_argument("--" + name.replace("_", "-"), type=kind, metavar="N", help=text)
@@ -88,9 +88,9 @@ def open_session(arguments: argparse.Namespace) -> Iterator["Session"]:
         session = connect(settings.model, key_file=settings.key_file)
         close = partial(session.close, "the command has ended")
     else:
-        from tailrace.api.engine_process import OwnedEngine
+        from tailrace.api.engine_process import EngineProcess
 
-        engine = OwnedEngine(msgspec.structs.replace(settings, log_stats=False))  # they would cut into the output
+        engine = EngineProcess(msgspec.structs.replace(settings, log_stats=False))  # they would cut into the output
         session, close = engine.session, engine.close
     try:
         yield session

@@ -65,7 +65,7 @@ class Child(ABC):
         self.index = index
         self.name = f"{role}-{next(_numbers)}"
         self.is_ready = False
-        self.complaint: str | None = None  # why it could not start
+        self.startup_error: str | None = None  # why it could not start
         self.is_importing = False  # code that the engine's owner has named, which holds its loop up
         self.num_silent_ticks = self.num_suspended_ticks = 0
 
@@ -92,7 +92,7 @@ class Child(ABC):
     def take_suspect(self, folder: str) -> int | None:
         """Of a dead worker: the request whose user code it was running."""
 
-    def fate(self) -> str:
+    def exit_reason(self) -> str:
         status = self.status or 0
         if status == -signal.SIGKILL:
             return f"{self} was killed" + ("" if self.is_ready else " while starting, perhaps for want of memory")
@@ -106,7 +106,7 @@ class Child(ABC):
         if isinstance(message, Ready):
             self.is_ready = True
         elif isinstance(message, CannotStart):
-            self.complaint = message.message
+            self.startup_error = message.message
 
 
 class LocalChild(Child):

@@ -57,7 +57,7 @@ async def launch(
 
 
 async def until_started(supervisor: Supervisor) -> bool:
-    """False if the engine was told to stop first. Raises `EngineError` with a child's complaint."""
+    """False if the engine was told to stop first. Raises `EngineError` with a child's startup_error."""
     bar = LoadingBar()
     supervisor.observers.append(bar)
     started = asyncio.ensure_future(supervisor.started.wait())

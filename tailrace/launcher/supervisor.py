@@ -58,7 +58,7 @@ class Supervisor:
         self._modules = _modules(settings, gateways)
         self._hosts: dict[Slot, RemoteHost] = {("rank", index): host for index, host in hosts_by_rank.items()}
         self._start: Start | None = None
-        self._generation = 0
+        self._incarnation = 0
         self._num_restarts: Counter[str] = Counter()
         self._backoffs: dict[Slot, Backoff] = defaultdict(partial(Backoff, settings.max_restarts))
         self._num_start_ticks = 0
@@ -125,8 +125,8 @@ class Supervisor:
     def _introduce(self, child: Child) -> None:
         assert self._start is not None
         start = replace(self._start, role=child.role, index=child.index, name=child.name, listener=self._listener)
-        child.send(replace(start, generation=self._generation, local_rank=child.index))
-        child.watch(self._hear, self._bury)
+        child.send(replace(start, incarnation=self._incarnation, local_rank=child.index))
+        child.watch(self._hear, self._on_exit)
         for observer in self.observers:
             observer.on_start(child)
 
@@ -149,35 +149,35 @@ class Supervisor:
                 if child.role != "rank":  # only one that cannot even start counts towards giving up
                     self._backoffs.pop((child.role, child.index), None)
                 self._publish()
-            case control.StepOverdue(generation) if generation == self._generation:
+            case control.StepOverdue(incarnation) if incarnation == self._incarnation:
                 self._replace_ranks(f"a step took more than {self._settings.step_timeout:g} s")
             case control.Drained():
                 self.end()
         for observer in self.observers:
             observer.on_message(child, message)
 
-    def _bury(self, child: Child, fate: str | None = None) -> None:
+    def _on_exit(self, child: Child, exit_reason: str | None = None) -> None:
         assert self._start is not None
-        slot, fate = (child.role, child.index), fate or child.complaint or child.fate()
+        slot, exit_reason = (child.role, child.index), exit_reason or child.startup_error or child.exit_reason()
         spoils_start = not self.started.is_set() and (child.role == "rank" or not child.is_ready)
         if spoils_start or child.role in ("router", "scheduler") or self.ended.done():
-            self.end(fate)
+            self.end(exit_reason)
         elif child.role == "rank":
-            self._replace_ranks(fate)
+            self._replace_ranks(exit_reason)
         else:
             del self._children[slot]
             if child.role == "worker":
                 self._tell("router", control.WorkerLost(child.name, child.take_suspect(self._start.folder)))
             for observer in self.observers:
                 observer.on_death(child)
-            self._restart_later([slot], fate, is_free=child.is_ready)
+            self._restart_later([slot], exit_reason, is_free=child.is_ready)
 
     def _replace_ranks(self, cause: str) -> None:
         slots = [slot for slot in self._modules if slot[0] == "rank"]
         for slot in slots:
             self._children.pop(slot).kill()
-        self._tell("scheduler", control.RanksLost(self._generation))
-        self._generation += 1
+        self._tell("scheduler", control.RanksLost(self._incarnation))
+        self._incarnation += 1
         self._restart_later(slots, cause, is_free=False)
 
     def _restart_later(self, slots: list[Slot], cause: str, *, is_free: bool) -> None:
@@ -201,7 +201,7 @@ class Supervisor:
         for slot, child in list(self._children.items()):
             if self._children.get(slot) is child and is_stuck(child, num_start_ticks):
                 child.kill()
-                self._bury(child, f"{child} stopped answering")
+                self._on_exit(child, f"{child} stopped answering")
 
     def _publish(self) -> None:
         ready = {slot: child for slot in self._modules if (child := self._children.get(slot)) and child.is_ready}

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from tailrace.engine.executor.kv_transfer import Handover
+from tailrace.engine.executor.kv_transfer import KvTransferWorker
 from tailrace.ipc import kv_transfer
 from tailrace.ipc.generation import Array, Grammar, Image, Prompt
 from tests.engine.executor.rig import REQUESTS, Engine, tiny_model
@@ -47,9 +47,9 @@ class RankOnAGpu:
         replays, replay = [], torch.cuda.CUDAGraph.replay
         monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
         engine = Engine(device="auto", gpu_memory_utilization=0.25, max_num_seqs=8, max_num_batched_tokens=64)
-        shard, capacity = engine.rank.shard, engine.rank.capacity
-        assert (capacity.description, shard.backend.dtype) == ("cuda, cuda kernels", torch.bfloat16)
-        share = capacity.num_blocks * 16 * shard.model.cache_bytes_per_token / torch.cuda.mem_get_info()[1]
+        runner, capacity = engine.rank.runner, engine.rank.capacity
+        assert (capacity.description, runner.backend.dtype) == ("cuda, cuda kernels", torch.bfloat16)
+        share = capacity.num_blocks * 16 * runner.model.cache_bytes_per_token / torch.cuda.mem_get_info()[1]
         assert 0.1 < share < 0.25
         assert_agree(engine.together(COUNTING), on_gpu(**PLAIN).together(COUNTING), tolerance=0.02)
         assert replays and engine.num_overlaps
@@ -104,15 +104,15 @@ class RankOnAGpu:
 
     @torch.inference_mode()
     def test_blocks_move_between_engines(self):
-        lender, borrower, sent = on_gpu(), on_gpu(), []
-        lender.generate(list(range(3, 43)), max_tokens=1)
-        Handover(lender.rank.shard, 0, sent.append).accept(kv_transfer.ReadBlocks(0, [0, 1]))
-        writer = Handover(borrower.rank.shard, 0, sent.append)
+        producer, consumer, sent = on_gpu(), on_gpu(), []
+        producer.generate(list(range(3, 43)), max_tokens=1)
+        KvTransferWorker(producer.rank.runner, 0, sent.append).accept(kv_transfer.ReadBlocks(0, [0, 1]))
+        writer = KvTransferWorker(consumer.rank.runner, 0, sent.append)
         for each in sent[:-1]:
             piece = msgspec.msgpack.decode(msgspec.msgpack.encode(each.message), type=kv_transfer.Piece)
             writer.accept(kv_transfer.WritePiece(0, [5, 4], piece))
         writer.accept(kv_transfer.EndWrite(0))
         assert sent[-1].message.has_all
-        for ours, theirs in zip(borrower.rank.shard.caches, lender.rank.shard.caches, strict=True):
+        for ours, theirs in zip(consumer.rank.runner.caches, producer.rank.runner.caches, strict=True):
             assert theirs.keys[:2].any() and torch.equal(ours.keys[[5, 4]], theirs.keys[:2])
             assert torch.equal(ours.values[[5, 4]], theirs.values[:2])

@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 
 from tailrace.ipc.control import Address
 from tailrace.ipc.curve import new_key
-from tailrace.ipc.kv_transfer import Fetch, ToBorrower
+from tailrace.ipc.kv_transfer import Fetch, ToConsumer
 from tailrace.ipc.lifeline import WrongKeyError
 from tailrace.ipc.sockets import Hub, Link
 from tests.grpc_worker.checkpoints import DECODER, ROUNDING, all_logprobs, assert_greedy, save
@@ -61,9 +61,9 @@ def fleet(tmp_path_factory):
         yield Fleet(model, str(folder), one, two, decoder, ports, stranger, unclaimed)
 
 
-def prefill(lender, prompt):
+def prefill(producer, prompt):
     leg = request(prompt, kv={"do_remote_decode": True, "do_remote_prefill": False}, max_tokens=1, ignore_eos=True)
-    return lender.complete(leg).kv_transfer_params_json
+    return producer.complete(leg).kv_transfer_params_json
 
 
 def decode(server, prompt, kv=None, **options):
@@ -90,10 +90,10 @@ def test_the_blocks_move_and_the_answer_has_a_single_engines_bits(fleet, length,
     assert (moved.cached_tokens, scored(moved)) == (num_moved, scored(decode(fleet.one, prompt)))
 
 
-@pytest.mark.parametrize(("lender", "borrower", "first"), [("one", "two", 1000), ("two", "one", 2000)])
-def test_the_engines_may_have_different_numbers_of_ranks(fleet, lender, borrower, first):
+@pytest.mark.parametrize(("producer", "consumer", "first"), [("one", "two", 1000), ("two", "one", 2000)])
+def test_the_engines_may_have_different_numbers_of_ranks(fleet, producer, consumer, first):
     prompt = list(range(first, first + 100))
-    moved = decode(getattr(fleet, borrower), prompt, prefill(getattr(fleet, lender), prompt))
+    moved = decode(getattr(fleet, consumer), prompt, prefill(getattr(fleet, producer), prompt))
     assert moved.cached_tokens == 96
     assert_greedy(fleet.model, prompt, *scored(moved))
 
@@ -202,12 +202,12 @@ def test_a_peer_that_is_not_on_the_list_is_neither_dialled_nor_named(fleet):
 
 
 @pytest.mark.parametrize("key", [None, new_key()], ids=["none", "another"])
-def test_a_lender_admits_only_holders_of_its_key(fleet, key):
+def test_a_producer_admits_only_holders_of_its_key(fleet, key):
     with pytest.raises(WrongKeyError):
-        Link(Address(f"tcp://127.0.0.1:{fleet.ports['one']}", key), ToBorrower, once=True)
+        Link(Address(f"tcp://127.0.0.1:{fleet.ports['one']}", key), ToConsumer, once=True)
 
 
-def test_a_lender_with_another_key_hears_nothing_and_the_decoder_prefills(fleet):
+def test_a_producer_with_another_key_hears_nothing_and_the_decoder_prefills(fleet):
     prompt = list(range(7000, 7040))
     alone = decode(fleet.decoder, prompt, place(fleet.ports["stranger"]))
     assert (alone.cached_tokens, scored(alone)) == (0, scored(decode(fleet.one, prompt)))
@@ -216,7 +216,7 @@ def test_a_lender_with_another_key_hears_nothing_and_the_decoder_prefills(fleet)
     assert not any(f":{port}" in fleet.decoder.log for port in fleet.ports.values())
 
 
-def test_when_the_lenders_rank_dies_the_decoder_prefills_and_later_transfers_work(fleet):
+def test_when_the_producers_rank_dies_the_decoder_prefills_and_later_transfers_work(fleet):
     prompt = list(range(8000, 8040))
     kv = prefill(fleet.one, prompt)
     os.kill(fleet.one.pids("rank")[0], signal.SIGKILL)

@@ -45,7 +45,7 @@ def test_the_plain_text_flag_opens_nothing_of_our_own(key):
 
 
 @pytest.mark.parametrize(
-    ("settings", "complaint"),
+    ("settings", "startup_error"),
     [
         ({"worker_endpoint": "tcp://127.0.0.1:7000"}, "tailrace keygen"),
         ({"nnodes": 2, "tensor_parallel_size": 2, "master_addr": "127.0.0.1"}, "tailrace keygen"),
@@ -54,6 +54,6 @@ def test_the_plain_text_flag_opens_nothing_of_our_own(key):
         ({"plaintext_endpoint": True}, "needs an --endpoint"),
     ],
 )
-def test_what_cannot_be_opened_safely_is_refused(settings, complaint):
-    with pytest.raises(ValueError, match=complaint):
+def test_what_cannot_be_opened_safely_is_refused(settings, startup_error):
+    with pytest.raises(ValueError, match=startup_error):
         ports(**settings)

@@ -9,7 +9,7 @@ from tailrace.ipc.codec import encode
 from tailrace.ipc.control import Address, Addresses, Register, Start
 from tailrace.ipc.model import ModelInfo
 from tailrace.ipc.settings import Settings
-from tailrace.launcher.multinode.file_sync import Baggage
+from tailrace.launcher.multinode.file_sync import FileSync
 from tailrace.launcher.multinode.remote import RemoteHost
 
 FILES = {
@@ -40,7 +40,7 @@ def folder(tmp_path):
 
 def send(folder, *orders, **settings):
     async def spawn():
-        host = RemoteHost("host", Baggage())
+        host = RemoteHost("host", FileSync())
         host.arrive("there", sent.append)
         for _ in range(2):
             child = host.spawn("worker", 1)

@@ -83,7 +83,7 @@ def test_a_task_that_was_given_its_own_gpus_counts_from_the_first():
 
 
 @pytest.mark.parametrize(
-    ("variables", "settings", "complaint"),
+    ("variables", "settings", "startup_error"),
     [
         (SRUN, {"tensor_parallel_size": 1}, "--nnodes 1"),
         (SRUN, {"nnodes": 8}, "4 tasks"),
@@ -94,8 +94,8 @@ def test_a_task_that_was_given_its_own_gpus_counts_from_the_first():
         ({}, {"nnodes": 2, "master_addr": "first", "master_port": 0}, "every host knows"),
     ],
 )
-def test_a_layout_that_cannot_work_is_refused(variables, settings, complaint):
-    with pytest.raises(ValueError, match=complaint):
+def test_a_layout_that_cannot_work_is_refused(variables, settings, startup_error):
+    with pytest.raises(ValueError, match=startup_error):
         task(variables, **settings)
 
 

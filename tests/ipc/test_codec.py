@@ -71,7 +71,7 @@ def test_the_unions_are_found():
     assert {
         "tailrace.ipc.nodes.ToNode",
         "tailrace.ipc.client.FromClient",
-        "tailrace.ipc.kv_transfer.ToBorrower",
+        "tailrace.ipc.kv_transfer.ToConsumer",
     } <= set(UNIONS.values())
 
 

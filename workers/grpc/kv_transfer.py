@@ -18,21 +18,21 @@ class _Params(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class Handover:
+class KvTransfer:
     answer: str | None = None  # of a prefill leg: the parameters for its decode leg
-    lender: str | None = None  # of a decode leg
+    producer: str | None = None  # of a decode leg
 
 
-def read_handover(request: Any, settings: Settings) -> Handover:
+def read_kv_transfer(request: Any, settings: Settings) -> KvTransfer:
     params = _params(request)
-    lender = None
+    producer = None
     if params.do_remote_prefill or params.remote_host is not None:
         if params.remote_host is None or params.remote_port is None:
             raise ValueError("kv_transfer_params needs remote_host and remote_port")
-        lender = f"{params.remote_host}:{params.remote_port}"
-        if lender not in settings.kv_transfer_peer:
+        producer = f"{params.remote_host}:{params.remote_port}"
+        if producer not in settings.kv_transfer_peer:
             raise ValueError("kv_transfer_params names a peer that is not on this engine's --kv-transfer-peer list")
-    return Handover(_answer(settings) if params.do_remote_decode else None, lender)
+    return KvTransfer(_answer(settings) if params.do_remote_decode else None, producer)
 
 
 def _params(request: Any) -> _Params:

@@ -8,7 +8,7 @@ from smg_grpc_proto import vllm_engine_pb2 as pb
 
 from tailrace.ipc.generation import Grammar, Prompt, Sampling
 from tailrace.workers.grpc.formatter import GrpcFormatter
-from tailrace.workers.grpc.kv_transfer import read_handover
+from tailrace.workers.grpc.kv_transfer import read_kv_transfer
 from tailrace.workers.grpc.tensors import read_images
 from tailrace.workers.job import Call, Context, Job
 
@@ -20,21 +20,21 @@ def read_request(call: Call, context: Context) -> Job:
         raise ValueError("the request is not a GenerateRequest") from None
     if request.data_parallel_rank:
         raise ValueError("data_parallel_rank must be 0: an engine is one replica")
-    params, handover = request.sampling_params, read_handover(request, context.settings)
+    params, kv_transfer = request.sampling_params, read_kv_transfer(request, context.settings)
     sampling = _sampling(params)
     return Job(
         id=f"grpc-{call.key}",
         prompts=[_prompt(request, context)],
         prompt_texts=[None],
         sampling=sampling,
-        formatter=GrpcFormatter(request.stream, sampling.logprobs, handover.answer),
+        formatter=GrpcFormatter(request.stream, sampling.logprobs, kv_transfer.answer),
         stream=True,  # each choice's `complete` goes out as it finishes, streamed or not
         n=params.n or 1,
         stop=list(params.stop),
         include_stop_str_in_output=params.include_stop_str_in_output,
         skip_special_tokens=params.skip_special_tokens,
-        lends=handover.answer is not None,
-        borrows_from=handover.lender,
+        is_kv_producer=kv_transfer.answer is not None,
+        kv_producer=kv_transfer.producer,
     )
 
 

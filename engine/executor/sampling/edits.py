@@ -13,7 +13,7 @@ from torch import Tensor
 from tailrace.engine.executor.device_copy import upload
 
 
-class Rule(Protocol):
+class LogitsProcessor(Protocol):
     """One sequence's claim on its logits. It is a function of the tokens, and may keep state only to be quick."""
 
     def edit(self, edits: "Edits", first: int, token_ids: list[int], drafts: list[int]) -> None:

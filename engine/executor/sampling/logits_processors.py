@@ -6,16 +6,16 @@ from collections import defaultdict
 
 import numpy as np
 
-from tailrace.engine.executor.sampling.edits import Edits, Rule
+from tailrace.engine.executor.sampling.edits import Edits, LogitsProcessor
 from tailrace.ipc.generation import Sampling
 from tailrace.ipc.plans import NewSequence
 
 _HUGE = 1e15  # decides any draw, and its square still fits a float32
 
 
-def rules_for(new: NewSequence, eos_token_ids: list[int]) -> list[Rule]:
+def rules_for(new: NewSequence, eos_token_ids: list[int]) -> list[LogitsProcessor]:
     sampling = new.sampling
-    rules: list[Rule] = []
+    rules: list[LogitsProcessor] = []
     if (
         sampling.logit_bias
         or sampling.repetition_penalty != 1

@@ -10,10 +10,10 @@ _IMPOSSIBLE = -9999.0  # as OpenAI's API writes it
 _GROUP = 128
 
 
-class Scores:
+class Logprobs:
     """Of `token_ids`, under `[rows, vocabulary]` logprobs, which are overwritten.
 
-    Rows share a `Scores` only if they ask for the same `num_top`, because torch breaks ties by that number.
+    Rows share a `Logprobs` only if they ask for the same `num_top`, because torch breaks ties by that number.
     """
 
     def __init__(self, logprobs: Tensor, token_ids: Tensor, num_top: int) -> None:

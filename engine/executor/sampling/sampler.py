@@ -9,9 +9,9 @@ import numpy as np
 from torch import Tensor
 
 from tailrace.engine.executor.device_copy import Staging, upload
-from tailrace.engine.executor.sampling.edits import Edits, Rule
+from tailrace.engine.executor.sampling.edits import Edits, LogitsProcessor
 from tailrace.engine.executor.sampling.logits_processors import rules_for
-from tailrace.engine.executor.sampling.logprobs import Scores
+from tailrace.engine.executor.sampling.logprobs import Logprobs
 from tailrace.engine.executor.sampling.randomness import stream_key, uniform
 from tailrace.engine.executor.sequence import FAILED, Row
 from tailrace.engine.executor.structured_output.constraints import Constraints
@@ -24,10 +24,10 @@ from tailrace.ipc.plans import NewSequence
 _COLDEST, _HOTTEST = 1e-6, 1e20
 
 
-class Recipe:
+class SamplingState:
     """How one sequence draws its tokens."""
 
-    def __init__(self, new: NewSequence, rules: list[Rule]) -> None:
+    def __init__(self, new: NewSequence, rules: list[LogitsProcessor]) -> None:
         sampling = new.sampling
         temperature = 0 if sampling.temperature < _COLDEST else min(sampling.temperature, _HOTTEST)
         top_k = min(max(sampling.top_k, 0), 2**31 - 1)
@@ -43,7 +43,7 @@ class Draws:
 
     token_ids: Tensor
     errors: dict[int, str] = field(default_factory=dict)
-    scores: list[tuple[list[int], Scores]] = field(default_factory=list)  # each with the draws that it covers
+    scores: list[tuple[list[int], Logprobs]] = field(default_factory=list)  # each with the draws that it covers
 
     def read_logprobs(self) -> dict[int, Logprob]:
         return {draw: each for draws, scores in self.scores for draw, each in zip(draws, scores.read(), strict=True)}
@@ -65,13 +65,13 @@ class Sampler:
         self._constraints = constraints
         self._reports_processed = reports_processed
         self._staging = Staging(backend.device)
-        self._recipes: dict[int, Recipe] = {}
+        self._recipes: dict[int, SamplingState] = {}
 
     def start(self, new: NewSequence) -> None:
         rules = rules_for(new, self._eos_token_ids)
         if self._constraints and (constraint := self._constraints.rule_for(new.sequence_id)):
             rules.append(constraint)
-        self._recipes[new.sequence_id] = Recipe(new, rules)
+        self._recipes[new.sequence_id] = SamplingState(new, rules)
 
     def end(self, sequence_id: int) -> None:
         self._recipes.pop(sequence_id, None)
@@ -100,7 +100,7 @@ class Sampler:
             kept = [cut_logits(logits[pick], *(column[pick] for column in settings[:4])) for pick in picks]
         drawn = Draws(self._backend.sample(logits, *settings), edits.errors)
         for (num_top, draws), pick, rows_kept in zip(scored.items(), picks, kept, strict=True):
-            drawn.scores.append((draws, Scores(self._backend.log_softmax(rows_kept), drawn.token_ids[pick], num_top)))
+            drawn.scores.append((draws, Logprobs(self._backend.log_softmax(rows_kept), drawn.token_ids[pick], num_top)))
         if edits.errors:
             firsts = accumulate((row.num_draws for row in rows), initial=0)
             for draw in edits.errors.keys() - firsts:

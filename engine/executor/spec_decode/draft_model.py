@@ -7,7 +7,7 @@ While a sequence is not worth drafting for, it falls behind by a few tokens and 
 from dataclasses import dataclass, field
 from itertools import accumulate, repeat
 
-from tailrace.engine.executor.model_runner import Shard
+from tailrace.engine.executor.model_runner import ModelRunner
 from tailrace.engine.executor.sequence import Row
 from tailrace.engine.executor.spec_decode.drafter import HitRate, StepCost, best_length
 from tailrace.ipc.plans import NewSequence
@@ -32,9 +32,9 @@ class _Progress:
 
 
 class ModelDrafter:
-    def __init__(self, shard: Shard, cost: StepCost, target_cost: StepCost, target_vocab_size: int) -> None:
-        self._shard, self._cost, self._target_cost = shard, cost, target_cost
-        self._vocab_size = min(shard.model.vocab_size, target_vocab_size)  # they may be padded differently
+    def __init__(self, runner: ModelRunner, cost: StepCost, target_cost: StepCost, target_vocab_size: int) -> None:
+        self._runner, self._cost, self._target_cost = runner, cost, target_cost
+        self._vocab_size = min(runner.model.vocab_size, target_vocab_size)  # they may be padded differently
         self._progress: dict[int, _Progress] = {}
 
     def start(self, new: NewSequence) -> None:
@@ -63,13 +63,13 @@ class ModelDrafter:
     def _advance(self, work: list[tuple[Row, int]]) -> list[tuple[Row, int]]:
         """One pass over rows, each with the number of guesses still wanted of it. Returns what is left to do."""
         rows = [row for row, _ in work]
-        hidden = self._shard.forward(rows)
+        hidden = self._runner.forward(rows)
         for row in rows:
             self._progress[row.sequence.id].num_cached_tokens = row.start + row.length
         ends = accumulate(row.length for row in rows)
         if not (places := [end - 1 for end, row in zip(ends, rows, strict=True) if row.samples]):
             return []
-        guesses = self._shard.logits(hidden, places)[:, : self._vocab_size].argmax(1).tolist()
+        guesses = self._runner.logits(hidden, places)[:, : self._vocab_size].argmax(1).tolist()
         left = []
         for (row, wanted), guess in zip((each for each in work if each[0].samples), guesses, strict=True):
             self._progress[row.sequence.id].guesses.append(guess)

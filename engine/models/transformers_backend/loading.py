@@ -11,12 +11,12 @@ import transformers
 from tailrace.engine.kernels.backend import Backend
 from tailrace.engine.models.config import read_json
 from tailrace.engine.models.packing import pack_module
-from tailrace.engine.models.transformers_backend.model import GenericModel
+from tailrace.engine.models.transformers_backend.model import TransformersModel
 from tailrace.engine.models.transformers_backend.vocabulary import pack_vocabulary
 from tailrace.engine.models.weights import FLOATS, Checkpoint, RandomWeights
 
 
-def load_generic(
+def load_transformers_model(
     folder: Path,
     architecture: str,
     weights: Checkpoint | RandomWeights,
@@ -24,7 +24,7 @@ def load_generic(
     max_model_len: int,
     trust_remote_code: bool,
     on_progress: Callable[[int, int], None],
-) -> GenericModel:
+) -> TransformersModel:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
@@ -42,7 +42,7 @@ def load_generic(
         vocab_size = pack_vocabulary(causal_lm, backend)
         pack_module(causal_lm, backend, on_progress)
         with torch.inference_mode():
-            return GenericModel(causal_lm, backend, vocab_size, max_model_len)
+            return TransformersModel(causal_lm, backend, vocab_size, max_model_len)
     except (MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # hundreds of models, each with its own way to fail

@@ -14,7 +14,7 @@ TRIAL_LENGTH = 8
 TOLERANCE = {torch.float32: 0.03, torch.float16: 0.05, torch.bfloat16: 0.15}  # of the logits' spread; allows for int8
 
 
-class GenericModel(Model):
+class TransformersModel(Model):
     is_capturable = False
 
     def __init__(self, causal_lm: Any, backend: Backend, vocab_size: int, max_model_len: int) -> None:

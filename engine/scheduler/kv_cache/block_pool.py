@@ -8,18 +8,18 @@ before new ones, so that a cache's memory is touched only as far as it is needed
 from collections import OrderedDict
 from collections.abc import Iterable
 
-from tailrace.engine.scheduler.kv_cache.events import Journal
+from tailrace.engine.scheduler.kv_cache.events import KvEvents
 
 
 class BlockPool:
-    def __init__(self, num_blocks: int, max_idle: int | None = None, journal: Journal | None = None) -> None:
-        self.journal = journal
+    def __init__(self, num_blocks: int, max_idle: int | None = None, kv_events: KvEvents | None = None) -> None:
+        self.kv_events = kv_events
         self.reset(num_blocks, max_idle)
 
     def reset(self, num_blocks: int, max_idle: int | None) -> None:
         """Start empty. No block may be held."""
-        if self.journal:
-            self.journal.clear()
+        if self.kv_events:
+            self.kv_events.clear()
         self.num_blocks = num_blocks
         self._max_idle = num_blocks if max_idle is None else max_idle
         self._num_ever_used = 0
@@ -64,8 +64,8 @@ class BlockPool:
         self._empty += self._idle
         for table in (self._idle, self._block_with, self._hash_of):
             table.clear()
-        if self.journal:
-            self.journal.clear()
+        if self.kv_events:
+            self.kv_events.clear()
 
     def release(self, blocks: list[int]) -> None:
         for block in reversed(blocks):  # a prefix's tail is worth less than its head
@@ -86,6 +86,6 @@ class BlockPool:
         block, _ = self._idle.popitem(last=False)
         block_hash = self._hash_of.pop(block)
         del self._block_with[block_hash]
-        if self.journal:
-            self.journal.remove(block_hash)
+        if self.kv_events:
+            self.kv_events.remove(block_hash)
         return block

@@ -8,7 +8,7 @@ from tailrace.ipc.kv_events import Change, Cleared, Removed, Stored
 _MAX_CHANGES = 16384
 
 
-class Journal:
+class KvEvents:
     def __init__(self) -> None:
         self.cursor = 0  # changes ever made
         self._changes: deque[Change] = deque(maxlen=_MAX_CHANGES)

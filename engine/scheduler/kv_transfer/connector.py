@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from hashlib import sha256
 
 from tailrace.engine.scheduler.kv_cache.block_pool import BlockPool
-from tailrace.engine.scheduler.kv_transfer.consumer import Borrower
-from tailrace.engine.scheduler.kv_transfer.producer import Lender
+from tailrace.engine.scheduler.kv_transfer.consumer import KvConsumer
+from tailrace.engine.scheduler.kv_transfer.producer import KvProducer
 from tailrace.engine.scheduler.ranks import Ranks
 from tailrace.engine.scheduler.sequence import Request, Sequence
 from tailrace.ipc.codec import encode
@@ -15,41 +15,41 @@ from tailrace.ipc.kv_transfer import Piece, RankDone
 
 @dataclass(frozen=True)
 class OtherEngines:
-    to_borrower: Callable[[bytes, object], object]
-    to_lender: Callable[[str, object], object]
+    to_consumer: Callable[[bytes, object], object]
+    to_producer: Callable[[str, object], object]
     fingerprint: bytes  # of the model: engines with different ones find none of each other's prompts
 
 
-class Desk:
+class KvConnector:
     def __init__(self, pool: BlockPool, ranks: Ranks, others: OtherEngines, start: Callable[[Request], None]) -> None:
-        self.lender = Lender(pool, ranks, others.to_borrower)
-        self.borrower = Borrower(pool, ranks, others.to_lender, start)
+        self.producer = KvProducer(pool, ranks, others.to_consumer)
+        self.consumer = KvConsumer(pool, ranks, others.to_producer, start)
         self._fingerprint = others.fingerprint
         self._start = start
 
     def start_or_fetch(self, request: Request, now: float) -> None:
-        lender, request.submit.borrows_from = request.submit.borrows_from, None  # a lease is good for one fetch
-        if lender is None:
+        producer, request.submit.kv_producer = request.submit.kv_producer, None  # a lease is good for one fetch
+        if producer is None:
             self._start(request)
         else:
-            self.borrower.fetch(request, lender, self._digest(request), now)
+            self.consumer.fetch(request, producer, self._digest(request), now)
 
     def prompt_cached(self, sequence: Sequence, now: float) -> None:
-        if sequence.request.submit.lends and sequence.choice == 0:
-            self.lender.hold(self._digest(sequence.request), sequence.blocks[: sequence.num_prompt_blocks], now)
+        if sequence.request.submit.is_kv_producer and sequence.choice == 0:
+            self.producer.hold(self._digest(sequence.request), sequence.blocks[: sequence.num_prompt_blocks], now)
 
     def from_rank(self, message: Piece | RankDone) -> None:
-        self.lender.from_rank(message)
+        self.producer.from_rank(message)
         if isinstance(message, RankDone):
-            self.borrower.from_rank(message)
+            self.consumer.from_rank(message)
 
     def expire(self, now: float) -> None:
-        self.lender.expire(now)
-        self.borrower.expire(now)
+        self.producer.expire(now)
+        self.consumer.expire(now)
 
     def forget_ranks(self) -> None:
-        self.lender.forget_ranks()
-        self.borrower.forget_ranks()
+        self.producer.forget_ranks()
+        self.consumer.forget_ranks()
 
     def _digest(self, request: Request) -> bytes:
         prompt = request.submit.prompts[0]

@@ -12,7 +12,7 @@ from itertools import count
 from tailrace.engine.scheduler.kv_cache.block_pool import BlockPool
 from tailrace.engine.scheduler.ranks import Ranks
 from tailrace.engine.scheduler.sequence import Request
-from tailrace.ipc.kv_transfer import EndWrite, Fetch, Piece, RankDone, ToBorrower, WritePiece
+from tailrace.ipc.kv_transfer import EndWrite, Fetch, Piece, RankDone, ToConsumer, WritePiece
 
 log = logging.getLogger(__name__)
 PATIENCE_SECONDS = 5.0
@@ -21,7 +21,7 @@ PATIENCE_SECONDS = 5.0
 @dataclass
 class _Transfer:
     request: Request
-    lender: str
+    producer: str
     blocks: list[int]
     first_block: int
     heard_at: float
@@ -29,17 +29,17 @@ class _Transfer:
     has_all: bool = True
 
 
-class Borrower:
+class KvConsumer:
     def __init__(
         self,
         pool: BlockPool,
         ranks: Ranks,
-        to_lender: Callable[[str, object], object],
+        to_producer: Callable[[str, object], object],
         start: Callable[[Request], None],
     ) -> None:
         self._pool = pool
         self._ranks = ranks
-        self._to_lender = to_lender
+        self._to_producer = to_producer
         self._start = start
         self._transfers: dict[int, _Transfer] = {}
         self._ids = count()
@@ -47,22 +47,22 @@ class Borrower:
     def __len__(self) -> int:
         return len(self._transfers)
 
-    def fetch(self, request: Request, lender: str, digest: bytes, now: float) -> None:
+    def fetch(self, request: Request, producer: str, digest: bytes, now: float) -> None:
         sequence, transfer_id = request.sequences[0], next(self._ids)
         num_blocks = sequence.num_prompt_blocks
         shared = self._pool.find(sequence.hash_blocks(num_blocks)[:num_blocks])
         reads_cache = request.submit.sampling.prompt_logprobs is None
         is_wanted = reads_cache and len(shared) < num_blocks and self._ranks.capacity is not None
         blocks = self._pool.take(num_blocks - len(shared), shared) if is_wanted else None
-        self._to_lender(lender, Fetch(transfer_id, digest, num_blocks if blocks is None else len(shared)))
+        self._to_producer(producer, Fetch(transfer_id, digest, num_blocks if blocks is None else len(shared)))
         if blocks is None:  # the fetch of nothing has ended the lease
             self._start(request)
         else:
-            self._transfers[transfer_id] = _Transfer(request, lender, blocks, len(shared), now)
+            self._transfers[transfer_id] = _Transfer(request, producer, blocks, len(shared), now)
 
-    def from_lender(self, lender: str, message: ToBorrower, now: float) -> None:
+    def from_producer(self, producer: str, message: ToConsumer, now: float) -> None:
         transfer = self._transfers.get(message.transfer_id)
-        if transfer is None or transfer.lender != lender or transfer.num_ranks_left is not None:
+        if transfer is None or transfer.producer != producer or transfer.num_ranks_left is not None:
             return
         transfer.heard_at = now
         if isinstance(message, Piece):

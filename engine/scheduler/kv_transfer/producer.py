@@ -20,20 +20,20 @@ class _Lease:
 
 @dataclass
 class _Reading:
-    borrower: bytes
+    consumer: bytes
     their_id: int
     num_ranks_left: int
 
 
-class Lender:
-    def __init__(self, pool: BlockPool, ranks: Ranks, to_borrower: Callable[[bytes, object], object]) -> None:
+class KvProducer:
+    def __init__(self, pool: BlockPool, ranks: Ranks, to_consumer: Callable[[bytes, object], object]) -> None:
         self._pool = pool
         self._ranks = ranks
-        self._to_borrower = to_borrower
+        self._to_consumer = to_consumer
         self._leases: list[_Lease] = []
         self._num_leased = 0
         self._readings: dict[int, _Reading] = {}
-        self._ids = count(-1, -1)  # a rank's answers to a borrower in the same engine have ids from 0 up
+        self._ids = count(-1, -1)  # a rank's answers to a consumer in the same engine have ids from 0 up
 
     def hold(self, digest: bytes, blocks: list[int], now: float) -> None:
         """Leases never hold more than half of the cache, apart from the newest: requests come first."""
@@ -47,14 +47,14 @@ class Lender:
         while self._leases and self._leases[0].ends_at <= now:
             self._end(self._leases[0])
 
-    def from_borrower(self, borrower: bytes, fetch: Fetch) -> None:
+    def from_consumer(self, consumer: bytes, fetch: Fetch) -> None:
         lease = next((lease for lease in self._leases if lease.digest == fetch.digest), None)
         if lease and 0 <= fetch.first_block < len(lease.blocks):
             transfer_id = next(self._ids)
-            self._readings[transfer_id] = _Reading(borrower, fetch.transfer_id, self._ranks.size)
+            self._readings[transfer_id] = _Reading(consumer, fetch.transfer_id, self._ranks.size)
             self._ranks.tell_all(ReadBlocks(transfer_id, lease.blocks[fetch.first_block :]))
         else:
-            self._to_borrower(borrower, Fetched(fetch.transfer_id))
+            self._to_consumer(consumer, Fetched(fetch.transfer_id))
         if lease:
             self._end(lease)  # the ranks read before they run any later plan
 
@@ -64,17 +64,17 @@ class Lender:
             return
         if isinstance(message, Piece):
             message.transfer_id = reading.their_id
-            self._to_borrower(reading.borrower, message)
+            self._to_consumer(reading.consumer, message)
             return
         reading.num_ranks_left -= 1
         if not reading.num_ranks_left:
-            self._to_borrower(reading.borrower, Fetched(self._readings.pop(transfer_id).their_id))
+            self._to_consumer(reading.consumer, Fetched(self._readings.pop(transfer_id).their_id))
 
     def forget_ranks(self) -> None:
         self.expire(float("inf"))
         while self._readings:
             _, reading = self._readings.popitem()
-            self._to_borrower(reading.borrower, Fetched(reading.their_id))
+            self._to_consumer(reading.consumer, Fetched(reading.their_id))
 
     def _end(self, lease: _Lease) -> None:
         self._leases.remove(lease)

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    client_options.add_asking_arguments(parser)
+    client_options.add_arguments(parser)
     parser.add_argument("input", metavar="IN", help="the requests; - is standard input")
     parser.add_argument("-o", "--output", metavar="OUT", default="-", help="the results (default: standard output)")
     parser.add_argument("--overwrite", action="store_true", help="start afresh, whatever OUT holds")

@@ -9,7 +9,7 @@ from tailrace.errors import RequestError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    client_options.add_asking_arguments(parser)
+    client_options.add_arguments(parser)
     parser.add_argument("--api-key", dest="token", metavar="KEY", help="for HTTP (default: TAILRACE_API_KEY)")
     parser.set_defaults(raw=False)
 

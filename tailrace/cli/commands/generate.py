@@ -8,7 +8,7 @@ from tailrace.cli.answer import Answer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    client_options.add_asking_arguments(parser)
+    client_options.add_arguments(parser)
     parser.add_argument("prompt", metavar="PROMPT", help="the question, or the text to continue; - is standard input")
     parser.add_argument("--raw", action="store_true", help="continue the prompt as it is, without the chat template")
 

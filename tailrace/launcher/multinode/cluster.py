@@ -12,7 +12,7 @@ from tailrace.ipc import nodes
 from tailrace.ipc.control import Address, Start
 from tailrace.ipc.lifeline import SILENCE_SECONDS
 from tailrace.ipc.sockets import Hub, Sent
-from tailrace.launcher.multinode.file_sync import Baggage
+from tailrace.launcher.multinode.file_sync import FileSync
 from tailrace.launcher.multinode.handshake import objection
 from tailrace.launcher.multinode.remote import RemoteHost
 from tailrace.launcher.multinode.topology import Task
@@ -102,7 +102,7 @@ class Cluster:
                 self._supervisor.end(reason)
         elif isinstance(offer, nodes.OfferWorkers):
             log.info("%s joins with %d worker%s", offer.host, offer.count, "s" * (offer.count > 1))
-            host = self._admit(peer, offer, RemoteHost("a joined host", Baggage()))
+            host = self._admit(peer, offer, RemoteHost("a joined host", FileSync()))
             self._supervisor.add_workers(host, offer.count)
         elif (seat := self._seats[offer.node_rank]).is_present:
             self._take_over(peer, offer, seat)

@@ -24,7 +24,7 @@ _PIECE_BYTES = 2**18  # pings pass between the pieces, so a slow link is not tak
 _MODULES = "modules"
 
 
-class Baggage:
+class FileSync:
     """For one node, which gets each file once."""
 
     def __init__(self) -> None:

@@ -29,7 +29,7 @@ from tailrace.ipc.settings import Settings
 from tailrace.ipc.sockets import Link
 from tailrace.launcher.model import resolve_model
 from tailrace.launcher.multinode.handshake import OWN_SETTINGS, offer_ranks, offer_workers
-from tailrace.launcher.multinode.node_session import Terms, Visit
+from tailrace.launcher.multinode.node_session import NodeSession, Terms
 from tailrace.launcher.multinode.topology import Task, find_task, forget_job
 from tailrace.launcher.runtime_dir import private_folder
 
@@ -85,7 +85,7 @@ def _localize_rank(task: Task, settings: Settings, model: ModelInfo | None, star
 
 def _serve(terms: Terms, first_seconds: float, later_seconds: float) -> None:
     async def visit(link: Link[nodes.ToNode], folder: str) -> bool:
-        return await Visit(terms, link, folder).run()
+        return await NodeSession(terms, link, folder).run()
 
     forget_job()
     with suppress(KeyboardInterrupt):

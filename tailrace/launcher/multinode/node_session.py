@@ -33,7 +33,7 @@ class Terms:
     drain_seconds: float | None = None  # how long it stays after SIGTERM, for the engine to drain; None: it just leaves
 
 
-class Visit:
+class NodeSession:
     def __init__(self, terms: Terms, link: Link[nodes.ToNode], folder: str) -> None:
         self._terms = terms
         self._link = link
@@ -111,7 +111,7 @@ class Visit:
         )
         self._children[start.name] = child
         child.send(start)
-        child.watch(partial(self._hear, start.name), partial(self._bury, start.name))
+        child.watch(partial(self._hear, start.name), partial(self._on_exit, start.name))
         self._launcher.send(nodes.Spawned(start.name, child.pid))
 
     def _reach(self, address: Address) -> Address:
@@ -129,11 +129,11 @@ class Visit:
         self._children.pop(name).kill()
         return blame.take_note(self._folder, name)
 
-    def _bury(self, name: str, child: Child) -> None:
+    def _on_exit(self, name: str, child: Child) -> None:
         suspect = self._remove(name)
         self._launcher.send(nodes.Exited(name, child.status or 0, None if child.status == CUT_OFF_STATUS else suspect))
-        if child.role == "worker" and child.complaint and not self._has_served and not self._link.is_cut():
-            self._end(child.complaint)
+        if child.role == "worker" and child.startup_error and not self._has_served and not self._link.is_cut():
+            self._end(child.startup_error)
 
     def _pulse(self) -> nodes.Pulse:
         suspended = [name for name, child in self._children.items() if child.is_suspended()]

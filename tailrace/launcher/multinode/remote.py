@@ -9,7 +9,7 @@ from tailrace.ipc import nodes
 from tailrace.ipc.control import Address, Addresses, Control, Register, Start
 from tailrace.ipc.status import Role
 from tailrace.launcher.child import Child
-from tailrace.launcher.multinode.file_sync import Baggage
+from tailrace.launcher.multinode.file_sync import FileSync
 
 _FIRST_ARRIVAL_SECONDS = 1800.0  # a host may have to download the weights first
 _RETURN_SECONDS = 10.0
@@ -18,10 +18,10 @@ _RETURN_SECONDS = 10.0
 class RemoteHost:
     """While its node is away, orders wait for it; a child that waits too long counts as dead."""
 
-    def __init__(self, title: str, baggage: Baggage | None = None) -> None:
+    def __init__(self, title: str, file_sync: FileSync | None = None) -> None:
         self.title = title
         self.hostname: str | None = None
-        self._baggage = baggage
+        self._file_sync = file_sync
         self._deliver: Callable[[nodes.ToNode], object] | None = None
         self._children: dict[str, RemoteChild] = {}
 
@@ -63,8 +63,8 @@ class RemoteHost:
     def flush(self, child: "RemoteChild") -> None:
         while self._deliver and child.unsent:
             message = child.unsent.pop(0)
-            if self._baggage and isinstance(message, Start | Register):
-                pieces, message = self._baggage.pack(message)
+            if self._file_sync and isinstance(message, Start | Register):
+                pieces, message = self._file_sync.pack(message)
                 for piece in pieces:
                     self._deliver(piece)
             if isinstance(message, Start):
@@ -108,7 +108,7 @@ class RemoteChild(Child):
         self._host.forget(self)
 
     def kill(self, grace_seconds: float = 0.0) -> None:
-        """It may live on for a while behind a cut link, but nobody listens to its name or generation any more."""
+        """It may live on for a while behind a cut link, but nobody listens to its name or incarnation any more."""
         self.hang_up()
 
     def take_suspect(self, folder: str) -> int | None:
@@ -122,11 +122,11 @@ class RemoteChild(Child):
             self._on_message(self, news.message)
         else:
             self.status, self.suspect = news.status, news.suspect
-            self.die(self.complaint and f"{self}: {self.complaint}")
+            self.die(self.startup_error and f"{self}: {self.startup_error}")
 
     def die(self, cause: str | None) -> None:
         if self._host.holds(self):
-            self.complaint = cause
+            self.startup_error = cause
             self.hang_up()
             self._on_exit(self)
 

@@ -147,7 +147,7 @@ class Engine(Requests):
     def __init__(self, model=None, prepare=lambda rank: None, **settings):
         start = start_for(model, **{"device": "cpu", "num_threads": 1, **settings})
         super().__init__(start, lambda peer, frame: self._inbox.append(_decode(frame)))
-        self._prepare, self._inbox, self._generation = prepare, [], -1
+        self._prepare, self._inbox, self._incarnation = prepare, [], -1
         self.num_overlaps = 0
         self.replace_rank()
 
@@ -157,8 +157,8 @@ class Engine(Requests):
         self._prepare(self.rank)
         self._inbox.clear()
         self._running = None
-        self._generation += 1
-        self._tell(plans.RankHello(self._generation, 0, self.rank.capacity))
+        self._incarnation += 1
+        self._tell(plans.RankHello(self._incarnation, 0, self.rank.capacity))
 
     @torch.inference_mode()
     def run(self, num_turns=100_000):
@@ -183,7 +183,7 @@ class Engine(Requests):
             constraints.grammars[order.request_id] = constraints.library.compile(order.grammar)
         except ValueError as fault:
             error = str(fault)
-        self._tell(plans.GrammarCompiled(self._generation, order.request_id, error))
+        self._tell(plans.GrammarCompiled(self._incarnation, order.request_id, error))
 
     def _tell(self, message):
         self.scheduler.from_rank(b"rank", message)

@@ -8,7 +8,7 @@ import torch
 from tailrace.engine.executor import capacity
 from tailrace.engine.executor.device_copy import Fence
 from tailrace.engine.executor.pipeline import Pipeline
-from tailrace.engine.executor.warmup import rehearse_largest_step
+from tailrace.engine.executor.warmup import warm_up
 from tailrace.ipc.generation import Image, Prompt
 from tailrace.ipc.plans import Plan
 from tests.engine.executor.rig import REQUESTS, Engine, new_sequence, tiny_model
@@ -23,7 +23,7 @@ def expected():
 def pad(rank, passes=None):
     """A plain call stands in for a graph's replay."""
     passes = [] if passes is None else passes
-    rank.shard.record(lambda run: lambda: passes.append(1) or run(), 64, 512)
+    rank.runner.record(lambda run: lambda: passes.append(1) or run(), 64, 512)
 
 
 def test_batched_and_from_the_prefix_cache():
@@ -96,7 +96,7 @@ def test_an_image_replaces_its_tokens_across_chunks_and_a_bad_one_fails_alone():
     seen = []
 
     def teach_images(rank):
-        model = rank.shard.model
+        model = rank.runner.model
 
         def embed_image(image):
             seen.append(image.digest)
@@ -115,11 +115,11 @@ def test_an_image_replaces_its_tokens_across_chunks_and_a_bad_one_fails_alone():
     assert seen == [b"bad", bytes(shown)]
 
 
-def test_a_rehearsal_leaves_the_cache_as_it_was():
+def test_a_warm_up_leaves_the_cache_as_it_was():
     engine = Engine()
     engine.together(REQUESTS)
     with torch.inference_mode():
-        rehearse_largest_step(engine.rank.shard, num_tokens=600, num_draws=8, max_model_len=256)
+        warm_up(engine.rank.runner, num_tokens=600, num_draws=8, max_model_len=256)
     assert engine.together(REQUESTS) == expected()
 
 

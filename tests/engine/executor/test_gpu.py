@@ -5,7 +5,7 @@ import importlib.util
 import pytest
 import torch
 
-from tailrace.engine.distributed.process_groups import Meeting
+from tailrace.engine.distributed.process_groups import Rendezvous
 from tailrace.engine.executor import capacity
 from tailrace.engine.kernels import select_backend
 from tests.gpu.pretend import GPU, Graph, Kernels, PretendGpu
@@ -50,7 +50,7 @@ def test_without_triton_the_warning_names_the_extra(monkeypatch, caplog):
 
 
 def test_no_rank_replays_graphs_if_another_cannot(monkeypatch):
-    monkeypatch.setattr(Meeting, "gather", lambda self, name, text: [text, "0" if name == "graphs" else text])
+    monkeypatch.setattr(Rendezvous, "gather", lambda self, name, text: [text, "0" if name == "graphs" else text])
     monkeypatch.setattr(Graph, "replay", lambda self: pytest.fail("a graph was replayed"))
     assert on_gpu().generate([3], max_tokens=2, ignore_eos=True).token_ids
 

@@ -19,7 +19,7 @@ DRAFTERS = ["ngram", tiny_model(64, layers=1)]
 def cheap_drafts(monkeypatch):
     """In place of the clock: checking a draft costs little, and a draft model less."""
     costs = {2: StepCost(1, 0.005), 1: StepCost(0.001, 0.0001)}
-    monkeypatch.setattr(startup, "measure_step_cost", lambda shard, length: costs[len(shard.caches)])
+    monkeypatch.setattr(startup, "measure_step_cost", lambda runner, length: costs[len(runner.caches)])
 
 
 @pytest.mark.parametrize("drafter", DRAFTERS, ids=["ngram", "model"])
@@ -52,7 +52,7 @@ def test_speculation_stops_at_the_end_of_the_context(drafter):
 
 def test_a_model_that_drafts_for_itself_is_always_right_even_after_a_prefix_hit(monkeypatch):
     costs = iter([StepCost(1, 0.005), StepCost(0.001, 0.0001)])
-    monkeypatch.setattr(startup, "measure_step_cost", lambda shard, length: next(costs))
+    monkeypatch.setattr(startup, "measure_step_cost", lambda runner, length: next(costs))
     engine = Engine(speculative=tiny_model(64), max_num_batched_tokens=20)
     for ending in (3, 4):
         engine.generate([*range(5, 60), ending], temperature=0, ignore_eos=True, max_tokens=40)

@@ -38,15 +38,19 @@ def outcome(answer):
     return [token for record in records for token in record.get("token_ids", [])], records[-1]["cached_tokens"]
 
 
-def hand_over(lender, borrower, *, lose=None, body=BODY):
-    answer = borrower.submit("generate", body)
-    borrower.run_until(lambda: borrower.to_other_engines)
-    lender.scheduler.desk.lender.from_borrower(b"b", Decoder(kv_transfer.Fetch).decode(borrower.to_other_engines.pop()))
-    lender.settle()
-    for number, frame in enumerate(lender.to_other_engines):
+def hand_over(producer, consumer, *, lose=None, body=BODY):
+    answer = consumer.submit("generate", body)
+    consumer.run_until(lambda: consumer.to_other_engines)
+    producer.scheduler.kv_connector.producer.from_consumer(
+        b"b", Decoder(kv_transfer.Fetch).decode(consumer.to_other_engines.pop())
+    )
+    producer.settle()
+    for number, frame in enumerate(producer.to_other_engines):
         if number != lose:
-            borrower.scheduler.desk.borrower.from_lender("l", Decoder(kv_transfer.ToBorrower).decode(frame), 0)
-    lender.to_other_engines.clear()
+            consumer.scheduler.kv_connector.consumer.from_producer(
+                "l", Decoder(kv_transfer.ToConsumer).decode(frame), 0
+            )
+    producer.to_other_engines.clear()
     return answer
 
 
@@ -61,16 +65,16 @@ def num_held(rig):
 
 
 @pytest.fixture
-def lender():
-    rig = engine(lends=True)
+def producer():
+    rig = engine(is_kv_producer=True)
     rig.ask("generate", BODY | {"max_tokens": 1})
     assert num_held(rig) == 4
     return rig
 
 
 @pytest.fixture
-def borrower():
-    return engine(borrows_from="l")
+def consumer():
+    return engine(kv_producer="l")
 
 
 @pytest.fixture(scope="module")
@@ -78,53 +82,55 @@ def expected():
     return outcome(engine().ask("generate", BODY))[0]
 
 
-def test_the_blocks_move_and_the_answer_is_a_single_engines(lender, borrower, expected):
-    answer = hand_over(lender, borrower)
-    assert (num_held(lender), num_held(borrower), outcome(answer)) == (0, 0, (expected, 64))
+def test_the_blocks_move_and_the_answer_is_a_single_engines(producer, consumer, expected):
+    answer = hand_over(producer, consumer)
+    assert (num_held(producer), num_held(consumer), outcome(answer)) == (0, 0, (expected, 64))
 
 
 @pytest.mark.parametrize("lose", [0, 1])
-def test_with_a_piece_missing_the_borrower_computes_everything(lender, borrower, expected, lose):
-    answer = hand_over(lender, borrower, lose=lose)
-    assert (num_held(borrower), outcome(answer)) == (0, (expected, 0))
+def test_with_a_piece_missing_the_consumer_computes_everything(producer, consumer, expected, lose):
+    answer = hand_over(producer, consumer, lose=lose)
+    assert (num_held(consumer), outcome(answer)) == (0, (expected, 0))
 
 
-def test_a_lease_is_good_for_its_own_prompt_alone(lender, borrower):
-    answer = hand_over(lender, borrower, body=BODY | {"prompt": [*PROMPT, 300]})
-    assert (num_held(lender), num_held(borrower), outcome(answer)[1]) == (4, 0, 0)
+def test_a_lease_is_good_for_its_own_prompt_alone(producer, consumer):
+    answer = hand_over(producer, consumer, body=BODY | {"prompt": [*PROMPT, 300]})
+    assert (num_held(producer), num_held(consumer), outcome(answer)[1]) == (4, 0, 0)
 
 
-def test_an_unclaimed_lease_runs_out(lender):
-    pass_time(lender, LEASE_SECONDS - 1)
-    assert num_held(lender) == 4
-    pass_time(lender, LEASE_SECONDS)
-    assert num_held(lender) == 0
+def test_an_unclaimed_lease_runs_out(producer):
+    pass_time(producer, LEASE_SECONDS - 1)
+    assert num_held(producer) == 4
+    pass_time(producer, LEASE_SECONDS)
+    assert num_held(producer) == 0
 
 
-def test_leases_leave_half_of_the_cache_to_requests(lender):
+def test_leases_leave_half_of_the_cache_to_requests(producer):
     for first in range(9):
-        lender.ask("generate", BODY | {"prompt": [first + 10, *PROMPT]})
-    assert num_held(lender) == 8
+        producer.ask("generate", BODY | {"prompt": [first + 10, *PROMPT]})
+    assert num_held(producer) == 8
 
 
 @pytest.mark.parametrize("mishap", ["silence", "crash", "abort"])
-def test_a_transfer_that_never_ends_holds_nothing(borrower, expected, mishap):
-    answer = borrower.submit("generate", BODY)
-    borrower.run_until(lambda: borrower.to_other_engines)
+def test_a_transfer_that_never_ends_holds_nothing(consumer, expected, mishap):
+    answer = consumer.submit("generate", BODY)
+    consumer.run_until(lambda: consumer.to_other_engines)
     if mishap == "silence":
-        pass_time(borrower, PATIENCE_SECONDS + 1)
+        pass_time(consumer, PATIENCE_SECONDS + 1)
     elif mishap == "crash":
-        borrower.replace_ranks()
+        consumer.replace_ranks()
     else:
-        borrower.abort(0)
-    assert num_held(borrower) == 0
+        consumer.abort(0)
+    assert num_held(consumer) == 0
     assert answer.error.status == 499 if mishap == "abort" else outcome(answer) == (expected, 0)
 
 
-def test_a_request_that_scores_its_prompt_fetches_nothing_and_ends_the_lease(lender, borrower):
-    answer = borrower.ask("generate", BODY | {"prompt_logprobs": 0})
-    lender.scheduler.desk.lender.from_borrower(b"b", Decoder(kv_transfer.Fetch).decode(borrower.to_other_engines.pop()))
-    assert (answer.error, num_held(lender), len(lender.to_other_engines)) == (None, 0, 1)
+def test_a_request_that_scores_its_prompt_fetches_nothing_and_ends_the_lease(producer, consumer):
+    answer = consumer.ask("generate", BODY | {"prompt_logprobs": 0})
+    producer.scheduler.kv_connector.producer.from_consumer(
+        b"b", Decoder(kv_transfer.Fetch).decode(consumer.to_other_engines.pop())
+    )
+    assert (answer.error, num_held(producer), len(producer.to_other_engines)) == (None, 0, 1)
 
 
 @pytest.mark.parametrize(
@@ -141,4 +147,4 @@ def test_settings_that_cannot_be_honoured_are_refused(monkeypatch, settings, cau
     monkeypatch.setattr(sockets, "Hub", Mock())
     monkeypatch.setattr(sockets, "Link", Mock())
     with pytest.raises(ValueError, match=cause):
-        sockets.HandoverSockets(Settings(model="m", key_file="", **settings))
+        sockets.KvTransferSockets(Settings(model="m", key_file="", **settings))

@@ -109,7 +109,7 @@ def test_the_request_that_kills_ranks_fails_and_its_neighbours_do_not():
     culprit = rig.submit("generate", body([POISON]))
     rig.settle()
     assert culprit.error.status == 500 and "crashed" in culprit.error.message
-    assert rig.scheduler.ranks.generation == 3
+    assert rig.scheduler.ranks.incarnation == 3
     assert list(map(tokens, neighbours)) == [tokens(toy().ask("generate", body([260 + i], 60))) for i in range(3)]
 
 
@@ -129,7 +129,7 @@ def test_crashes_far_apart_make_nobody_run_alone():
     for num_chunks in (10, 40):
         rig.run_until(lambda: all(len(answer.chunks) > num_chunks for answer in answers))  # noqa: B023
         rig.replace_ranks()
-        rig.run_until(lambda: rig.scheduler.ranks.generation == rig._generation and rig.scheduler.oldest_step)
+        rig.run_until(lambda: rig.scheduler.ranks.incarnation == rig._incarnation and rig.scheduler.oldest_step)
         assert rig.scheduler.status().requests.running == 2
 
 
