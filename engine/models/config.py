@@ -1,7 +1,5 @@
 """config.json, for the native families. A key that is left out means what it means to transformers."""
 
-import json
-from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
@@ -151,15 +149,3 @@ def parse_decoder(raw: dict[str, Any]) -> DecoderConfig:
         return msgspec.convert(family.options | given | family.fixed, DecoderConfig)
     except msgspec.ValidationError as error:
         raise ValueError(f"config.json: {error}") from None
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        value = json.loads(path.read_bytes())
-    except OSError as error:
-        raise ValueError(f"cannot read {path}: {error.strerror}") from None
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise ValueError(f"{path} does not hold a JSON object")
-    return value

@@ -8,10 +8,11 @@ import torch
 
 from tailrace.engine.distributed.group import RankGroup
 from tailrace.engine.kernels.backend import Backend
-from tailrace.engine.models.config import FAMILIES, architecture, is_native, parse_decoder, read_json
+from tailrace.engine.models.config import FAMILIES, architecture, is_native, parse_decoder
 from tailrace.engine.models.model import Model
 from tailrace.engine.models.native import DecoderReader
 from tailrace.engine.models.weights import Checkpoint, RandomWeights
+from tailrace.ipc.checkpoint import read_config
 
 
 def load_model(
@@ -26,7 +27,7 @@ def load_model(
 ) -> Model:
     """This rank's shard, for positions below `max_model_len`. `on_progress` is told (parts done, parts in all)."""
     folder = Path(folder)
-    raw = read_json(folder / "config.json")
+    raw = read_config(folder)
     _refuse_quantized(raw)
     on_progress = on_progress or (lambda done, total: None)
     weights = RandomWeights(backend.device, _declared_dtype(raw)) if dummy else Checkpoint(folder)

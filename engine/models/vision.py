@@ -18,12 +18,13 @@ from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector, Id
 
 from tailrace.engine.distributed.group import RankGroup
 from tailrace.engine.kernels.backend import Backend, LayerCache, PagedBatch
-from tailrace.engine.models.config import FAMILIES, parse_decoder, read_json
+from tailrace.engine.models.config import FAMILIES, parse_decoder
 from tailrace.engine.models.decoder import Decoder
 from tailrace.engine.models.model import Model
 from tailrace.engine.models.native import DecoderReader
 from tailrace.engine.models.packing import pack_module
 from tailrace.engine.models.weights import Weights
+from tailrace.ipc.checkpoint import image_processor_config
 from tailrace.ipc.generation import Array, Image
 
 PIXEL_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "uint8": torch.uint8}
@@ -139,9 +140,7 @@ def load_idefics3(
 
 
 def _levels(folder: Path) -> Tensor:
-    processor, older = folder / "processor_config.json", folder / "preprocessor_config.json"
-    settings = read_json(processor).get("image_processor") if processor.exists() else None
-    settings = settings or (read_json(older) if older.exists() else {})
+    settings = image_processor_config(folder)
     levels = torch.arange(256, dtype=torch.float64).expand(3, 256)
     levels = (levels * settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else levels).float()
     if not settings.get("do_normalize", True):

@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from tailrace.engine.models.config import read_json
+from tailrace.ipc.checkpoint import weight_files
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
@@ -32,7 +32,7 @@ class Checkpoint(Weights):
 
     def __init__(self, folder: Path) -> None:
         self._files: dict[str, Path] = {}
-        for path in _weight_files(folder):
+        for path in weight_files(folder):
             with _opened(path) as file:
                 self._files |= dict.fromkeys(file.keys(), path)
         self.unread = set(self._files)
@@ -74,22 +74,6 @@ class RandomWeights(Weights):
         if len(shape) == 1 and name.endswith("weight"):  # a norm
             return tensor.fill_(1)
         return tensor.uniform_(-0.03, 0.03, generator=self._generator.manual_seed(zlib.crc32(name.encode())))
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.exists():
-        return [single]
-    if index.exists():
-        names = read_json(index).get("weight_map")
-        if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
-            raise ValueError(f"{index} has no weight_map from tensors to files")
-        return [folder / name for name in sorted(set(names.values()))]
-    if files := sorted(folder.glob("*.safetensors")):
-        return files
-    others = sorted(path.name for path in folder.iterdir() if path.suffix in (".bin", ".pt", ".pth", ".gguf"))
-    hint = f"; convert {others[0]} to safetensors" if others else ""
-    raise ValueError(f"{folder} has no .safetensors weights{hint}")
 
 
 @contextmanager

@@ -4,8 +4,6 @@ import gc
 import logging
 import secrets
 import time
-from hashlib import sha256
-from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -14,6 +12,7 @@ from tailrace.engine.scheduler.core import Scheduler, Wires
 from tailrace.engine.scheduler.kv_transfer.connector import OtherEngines
 from tailrace.engine.scheduler.kv_transfer.sockets import KvTransferSockets
 from tailrace.ipc import child, control, plans
+from tailrace.ipc.checkpoint import config_digest
 from tailrace.ipc.event_log import ToScheduler
 from tailrace.ipc.sockets import Hub, Waiter
 from tailrace.ipc.status import Totals
@@ -27,7 +26,8 @@ def main(start: control.Start, launcher: child.Launcher) -> None:
     peers: Hub[ToScheduler] = Hub(start.addresses.logs, ToScheduler)
     ranks: Hub[plans.FromRank] = Hub(start.addresses.plans, plans.FromRank)
     engines = KvTransferSockets(settings)
-    others = OtherEngines(engines.consumers.send, engines.to_producer, _fingerprint(start))
+    fingerprint = config_digest(start.model.folder, str(settings.quantization).encode())
+    others = OtherEngines(engines.consumers.send, engines.to_producer, fingerprint)
     wires = Wires(peers.send, ranks.send_encoded, others, Recorder(settings.record).write if settings.record else None)
     first_seed = settings.seed if settings.seed is not None else 0 if settings.replay else secrets.randbits(52)
     scheduler = Scheduler(settings, start.model, wires, first_seed)
@@ -52,11 +52,6 @@ def main(start: control.Start, launcher: child.Launcher) -> None:
                 scheduler.kv_connector.consumer.from_producer(producer, piece, now)
         scheduler.step()
         watch.look()
-
-
-def _fingerprint(start: control.Start) -> bytes:
-    config = Path(start.model.folder, "config.json").read_bytes()
-    return sha256(config + str(start.settings.quantization).encode()).digest()
 
 
 class _Watch:

@@ -1,10 +1,10 @@
 """Finds a model's files, and reads what every process needs to know about it."""
 
-import json
 import os
 from pathlib import Path
 from typing import Any
 
+from tailrace.ipc.checkpoint import read_config, read_json, text_config
 from tailrace.ipc.model import ModelInfo
 from tailrace.ipc.settings import Settings
 
@@ -21,8 +21,7 @@ def resolve_model(settings: Settings) -> ModelInfo:
         raise ValueError(f"{settings.model} is not a model: it has no config.json")
     tokenizer_folder = _fetch(settings.tokenizer, None, settings, False) if settings.tokenizer else folder
     draft = None if settings.speculative == "ngram" else settings.speculative
-    outer, generation = _read(folder, "config.json"), _read(folder, "generation_config.json")
-    config = outer | (outer.get("text_config") or {})
+    config, generation = text_config(read_config(folder)), read_json(folder, "generation_config.json")
     if not isinstance(config.get("vocab_size"), int):
         raise ValueError(f"the config.json of {settings.model} has no vocab_size: it is not a language model")
     uses_defaults = settings.generation_config == "auto"
@@ -71,17 +70,6 @@ def _fetch(name: str, revision: str | None, settings: Settings, with_weights: bo
         raise ValueError(f"no model {name}: it is not a folder, and could not be downloaded ({cause})") from None
 
 
-def _read(folder: str, name: str) -> dict[str, Any]:
-    path = Path(folder, name)
-    try:
-        content = json.loads(path.read_bytes()) if path.exists() else {}
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(content, dict):
-        raise ValueError(f"{path} is not a JSON object")
-    return content
-
-
 def _context_length(config: dict[str, Any], settings: Settings) -> int:
     trained: int | None = next((config[key] for key in _CONTEXT_KEYS if config.get(key)), None)
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
@@ -98,7 +86,7 @@ def _eos_token_ids(generation: dict[str, Any], config: dict[str, Any], tokenizer
     """Those of the generation config or else the model's, and the tokenizer's, which chat models end a turn with."""
     named = generation.get("eos_token_id", config.get("eos_token_id"))
     ids = [] if named is None else [named] if isinstance(named, int) else list(named)
-    tokenizer = _read(tokenizer_folder, "tokenizer_config.json")
+    tokenizer = read_json(tokenizer_folder, "tokenizer_config.json")
     eos = tokenizer.get("eos_token")
     spelling = eos.get("content") if isinstance(eos, dict) else eos
     added = tokenizer.get("added_tokens_decoder") or {}

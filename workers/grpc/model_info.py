@@ -1,18 +1,18 @@
 """The answer to `GetModelInfo`."""
 
 import json
-from pathlib import Path
 
 from smg_grpc_proto import vllm_engine_pb2 as pb
 
+from tailrace.ipc.checkpoint import read_config, text_config
 from tailrace.workers.images.reader import load_images
 from tailrace.workers.job import Context
 
 
 def describe_model(context: Context) -> bytes:
     model = context.model
-    outer = json.loads(Path(model.folder, "config.json").read_bytes())
-    config = outer | (outer.get("text_config") or {})
+    outer = read_config(model.folder)
+    config = text_config(outer)
     special = {name: config[name] for name in ("pad_token_id", "bos_token_id") if isinstance(config.get(name), int)}
     info = pb.GetModelInfoResponse(
         model_path=model.folder,

@@ -3,11 +3,10 @@
 The roundings are those of transformers' processor: a pixel's difference in size changes every pixel of the result.
 """
 
-import json
 import math
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+
+from tailrace.ipc.checkpoint import image_processor_config, read_json
 
 IMAGE_TOKEN = "<image>"
 BOUNDARY_TOKEN = "<fake_token_around_image>"
@@ -66,12 +65,10 @@ def _short_side(width: int, height: int, long_side: int) -> int:
 
 def read_tiling(folder: str) -> Tiling | None:
     """None for a model that takes no images. The defaults are transformers'."""
-    config = _read(folder, "config.json")
+    config = read_json(folder, "config.json")
     if config.get("model_type") != "idefics3":
         return None
-    settings = _read(folder, "processor_config.json").get("image_processor") or _read(
-        folder, "preprocessor_config.json"
-    )
+    settings = image_processor_config(folder)
     vision = config.get("vision_config") or {}
     tile_size = vision.get("image_size", 224)
     if (cut := settings.get("max_image_size", {}).get("longest_edge", tile_size)) != tile_size:
@@ -85,11 +82,3 @@ def read_tiling(folder: str) -> Tiling | None:
         splits=settings.get("do_image_splitting", True),
         resample=settings.get("resample", 1),
     )
-
-
-def _read(folder: str, name: str) -> dict[str, Any]:
-    path = Path(folder, name)
-    try:
-        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None

@@ -1,6 +1,5 @@
 """A model's tokenizer. It gives the ids that transformers gives, without the seconds that importing it takes."""
 
-import json
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,6 +10,7 @@ from typing import Any
 
 import tokenizers
 
+from tailrace.ipc.checkpoint import find_files, read_json
 from tailrace.workers.text.pieces import piece_reader
 from tailrace.workers.text.template import find_templates, render
 
@@ -29,9 +29,9 @@ class Tokenizer:
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # batches here hold one text; a thread pool would idle
         self.folder = folder
         self._trust_remote_code = trust_remote_code
-        config = _read_json(folder, "tokenizer_config.json")
+        config = read_json(folder, "tokenizer_config.json")
         if "added_tokens_decoder" not in config:  # the older layout
-            config |= _read_json(folder, "special_tokens_map.json")
+            config |= read_json(folder, "special_tokens_map.json")
         self._templates = find_templates(folder, config, chat_template)
         self.chat_template: str | None = self._templates.get("default")
 
@@ -123,7 +123,7 @@ class Tokenizer:
         return loaded
 
     def _load_through_transformers(self) -> tuple[Any, dict[str, str]]:
-        if not any(any(Path(self.folder).glob(pattern)) for pattern in _VOCABULARY_FILES):
+        if not find_files(self.folder, _VOCABULARY_FILES):
             raise ValueError(f"{self.folder} has no tokenizer.json or other vocabulary; --tokenizer can name one")
         backend = getattr(self.huggingface, "backend_tokenizer", None)
         if backend is None:
@@ -136,7 +136,7 @@ class Tokenizer:
 def _load_without_transformers(folder: str, config: dict[str, Any]) -> tuple[Any, dict[str, str]] | None:
     """The tokenizer and its named tokens, or None where only transformers knows how to build it."""
     path = Path(folder, "tokenizer.json")
-    model_type = _read_json(folder, "config.json").get("model_type")
+    model_type = read_json(folder, "config.json").get("model_type")
     class_name = (config.get("tokenizer_class") or f"{str(model_type).upper()}Tokenizer").removesuffix("Fast")
     as_gpt2 = class_name == "GPT2Tokenizer" and model_type in _SPLIT_AS_GPT2
     if not path.is_file() or "auto_map" in config or not (as_gpt2 or class_name in _AS_IN_THE_FILE):
@@ -166,14 +166,6 @@ def _load_without_transformers(folder: str, config: dict[str, Any]) -> tuple[Any
 
 def _content(token: str | dict[str, str]) -> str:
     return token if isinstance(token, str) else token["content"]
-
-
-def _read_json(folder: str, name: str) -> dict[str, Any]:
-    path = Path(folder, name)
-    try:
-        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
 
 
 @contextmanager

@@ -1,16 +1,13 @@
 """A draft model must mean by each token id what the target means."""
 
-from pathlib import Path
-
-from tailrace.engine.models.config import read_json
+from tailrace.ipc.checkpoint import read_config, read_json, text_config
 from tailrace.ipc.model import ModelInfo
 
 
 def check_same_vocabulary(target: ModelInfo, draft_folder: str) -> None:
     ours, theirs = _pieces(target.tokenizer_folder), _pieces(draft_folder)
     if ours is None or theirs is None:
-        config = read_json(Path(draft_folder, "config.json"))
-        if (size := config.get("text_config", config).get("vocab_size")) != target.vocab_size:
+        if (size := text_config(read_config(draft_folder)).get("vocab_size")) != target.vocab_size:
             raise ValueError(f"the draft model has another vocabulary: {size} tokens, not {target.vocab_size}")
     elif ours != theirs:
         token = min(token for token in ours.keys() | theirs.keys() if ours.get(token) != theirs.get(token))
@@ -21,10 +18,8 @@ def check_same_vocabulary(target: ModelInfo, draft_folder: str) -> None:
 
 
 def _pieces(folder: str) -> dict[int, str] | None:
-    path = Path(folder, "tokenizer.json")
-    if not path.is_file():
+    if not (tokenizer := read_json(folder, "tokenizer.json")):
         return None
-    tokenizer = read_json(path)
     listed = tokenizer["model"]["vocab"]
     if isinstance(listed, dict):
         pieces = {token: piece for piece, token in listed.items()}

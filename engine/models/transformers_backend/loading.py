@@ -9,11 +9,11 @@ import torch
 import transformers
 
 from tailrace.engine.kernels.backend import Backend
-from tailrace.engine.models.config import read_json
 from tailrace.engine.models.packing import pack_module
 from tailrace.engine.models.transformers_backend.model import TransformersModel
 from tailrace.engine.models.transformers_backend.vocabulary import pack_vocabulary
 from tailrace.engine.models.weights import FLOATS, Checkpoint, RandomWeights
+from tailrace.ipc.checkpoint import read_config
 
 
 def load_transformers_model(
@@ -51,7 +51,7 @@ def load_transformers_model(
 
 
 def _read_config(folder: Path, trust_remote_code: bool) -> Any:
-    raw = read_json(folder / "config.json")
+    raw = read_config(folder)
     model_type = raw.get("model_type")
     if model_type not in transformers.CONFIG_MAPPING and not ("auto_map" in raw and trust_remote_code):
         if "auto_map" in raw:

@@ -18,6 +18,7 @@ from smg_grpc_proto.generated import common_pb2
 from tailrace.connection import Connection
 from tailrace.gateways.grpc.generate import fail
 from tailrace.gateways.stream import Stream
+from tailrace.ipc.checkpoint import TEXT_FILES, find_files
 from tailrace.ipc.client import Error
 from tailrace.ipc.control import Start
 from tailrace.ipc.settings import TOKENS_PER_BLOCK
@@ -25,10 +26,6 @@ from tailrace.ipc.settings import TOKENS_PER_BLOCK
 SERVICE = "vllm.grpc.engine.VllmEngine"
 _SERVING = ("ready", "full", "recovering")
 _CHUNK_BYTES = 64 * 1024
-_TOKENIZER_FILES = (
-    *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "*.model", "*.jinja"),
-    *("chat_template.json", "config.json", "generation_config.json", "*processor_config.json"),
-)
 _MAX_INT32 = 2**31 - 1
 
 
@@ -120,9 +117,8 @@ class About:
 
 
 def _zip_tokenizer(folder: Path) -> bytes:
-    paths = {path for pattern in _TOKENIZER_FILES for path in folder.glob(pattern) if path.is_file()}
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
-        for path in sorted(paths):  # without their dates, so that equal files give an equal digest
+        for path in find_files(folder, TEXT_FILES):  # without their dates, so that equal files give an equal digest
             archive.writestr(zipfile.ZipInfo(path.name), path.read_bytes(), zipfile.ZIP_DEFLATED)
     return buffer.getvalue()

@@ -12,14 +12,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from tailrace.ipc.checkpoint import TEXT_FILES, find_files
 from tailrace.ipc.control import Register, Start
 from tailrace.ipc.nodes import FilePiece
 
-_MODEL_FILES = (
-    *("config.json", "generation_config.json", "*processor_config.json"),
-    *("*tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab*", "merges.txt", "*.model", "*.tiktoken"),
-    *("chat_template*", "additional_chat_templates/*.jinja"),
-)
 _PIECE_BYTES = 2**18  # pings pass between the pieces, so a slow link is not taken for a cut one
 _MODULES = "modules"
 
@@ -44,10 +40,10 @@ class FileSync:
 
     def _pack_start(self, start: Start) -> Start:
         model, settings = start.model, start.settings
-        patterns = _MODEL_FILES + ("*.py",) * settings.trust_remote_code
+        patterns = [*TEXT_FILES, "additional_chat_templates/*.jinja", *["*.py"] * settings.trust_remote_code]
         there = {model.tokenizer_folder: "tokenizer", model.folder: "model"}
         for folder, name in there.items():
-            self._add(name, Path(folder), (path for pattern in patterns for path in Path(folder).glob(pattern)))
+            self._add(name, Path(folder), find_files(folder, patterns))
         return replace(
             start,
             model=replace(model, folder=there[model.folder], tokenizer_folder=there[model.tokenizer_folder]),

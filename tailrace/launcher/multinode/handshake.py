@@ -1,14 +1,13 @@
 """What a node says of itself when it connects, and why the launcher may turn it away."""
 
-import hashlib
 import os
 import socket
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import asdict
 
+from tailrace.ipc.checkpoint import config_digest
 from tailrace.ipc.control import Start
 from tailrace.ipc.model import ModelInfo
 from tailrace.ipc.nodes import Offer, OfferRanks, OfferWorkers
@@ -31,7 +30,7 @@ def offer_ranks(task: Task, settings: Settings, model: ModelInfo | None, problem
         node_rank=task.index,
         nnodes=task.count,
         settings=_given(settings),
-        config_digest=_digest(model) if model else "",
+        config_digest=config_digest(model.folder).hex() if model else "",
         problem=problem,
     )
 
@@ -61,7 +60,7 @@ def _objection_to_ranks(offer: OfferRanks, start: Start, task: Task | None) -> s
         return f"{node} was started as one of {offer.nnodes} hosts, and the first as one of {count}"
     if offer.problem:
         return f"{node}: {offer.problem}"
-    if offer.config_digest != _digest(start.model):
+    if offer.config_digest != config_digest(start.model.folder).hex():
         return f"{node} has another model: its config.json differs from the first host's"
     ours = _comparable(start.settings)
     for name, value in offer.settings.items():
@@ -78,10 +77,6 @@ def _given(settings: Settings) -> dict[str, Any]:
 def _comparable(settings: Settings) -> dict[str, Any]:
     compared = {name: value for name, value in asdict(settings).items() if name not in _NOT_COMPARED}
     return compared | {"replay": "given" if settings.replay else "not given"}
-
-
-def _digest(model: ModelInfo) -> str:
-    return hashlib.sha256(Path(model.folder, "config.json").read_bytes()).hexdigest()
 
 
 def _plugins() -> list[str]:

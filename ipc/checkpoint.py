@@ -1,0 +1,76 @@
+"""The one reader of a model's folder: its JSON files, and which files hold what. It needs no torch.
+
+Whatever is wrong with a file is a ValueError that names it. What a key means is the business of whoever asks for it.
+"""
+
+import json
+from collections.abc import Iterable
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+Folder = str | Path
+
+# All that it takes to turn a request into token ids and back, as patterns: no weights.
+TEXT_FILES = (
+    *("config.json", "generation_config.json", "*processor_config.json"),
+    *("*tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab*", "merges.txt", "*.model", "*.tiktoken"),
+    *("chat_template*", "*.jinja"),
+)
+
+
+def read_json(folder: Folder, name: str) -> dict[str, Any]:
+    """Empty if there is no such file, since all but config.json are optional."""
+    return _read_object(path) if (path := Path(folder, name)).exists() else {}
+
+
+def read_config(folder: Folder) -> dict[str, Any]:
+    return _read_object(Path(folder, "config.json"))
+
+
+def text_config(config: dict[str, Any]) -> dict[str, Any]:
+    """A model that also takes images keeps its decoder's keys one level down."""
+    return config | (config.get("text_config") or {})
+
+
+def image_processor_config(folder: Folder) -> dict[str, Any]:
+    """transformers 5 saves it inside the processor's file, and earlier versions in a file of its own."""
+    inner: dict[str, Any] | None = read_json(folder, "processor_config.json").get("image_processor")
+    return inner or read_json(folder, "preprocessor_config.json")
+
+
+def config_digest(folder: Folder, salt: bytes = b"") -> bytes:
+    """By this, hosts and engines tell that they have the same model."""
+    return sha256(Path(folder, "config.json").read_bytes() + salt).digest()
+
+
+def find_files(folder: Folder, patterns: Iterable[str]) -> list[Path]:
+    return sorted({path for pattern in patterns for path in Path(folder).glob(pattern) if path.is_file()})
+
+
+def weight_files(folder: Folder) -> list[Path]:
+    single, index = Path(folder, "model.safetensors"), Path(folder, "model.safetensors.index.json")
+    if single.exists():
+        return [single]
+    if index.exists():
+        names = _read_object(index).get("weight_map")
+        if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
+            raise ValueError(f"{index} has no weight_map from tensors to files")
+        return [Path(folder, name) for name in sorted(set(names.values()))]
+    if files := sorted(Path(folder).glob("*.safetensors")):
+        return files
+    others = find_files(folder, ("*.bin", "*.pt", "*.pth", "*.gguf"))
+    hint = f"; convert {others[0].name} to safetensors" if others else ""
+    raise ValueError(f"{folder} has no .safetensors weights{hint}")
+
+
+def _read_object(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise ValueError(f"{path} is not a JSON object")
+    return value
