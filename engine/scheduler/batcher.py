@@ -1,31 +1,32 @@
 """Continuous batching: which sequences run in a step, with which blocks, and what the step's result does to them.
 
-A sequence is waiting, running or finished. Running sequences are served oldest first, and the newest gives up its
-blocks when they run out. Ranks run plans in order, so a block may be given away while a step that writes to it is
-still in flight: its next owner's step comes later.
+Running sequences are served oldest first, and when the KV cache is full the newest is preempted. Ranks run plans in
+order, so a block may be given away while a step that writes to it is still in flight: its next owner's step comes
+later.
 """
 
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
 from itertools import count
 
-from tailrace.engine.scheduler.kv_cache.block_pool import BlockPool
+from tailrace.engine.scheduler.kv_cache.manager import KvCacheManager
 from tailrace.engine.scheduler.latencies import Latencies
-from tailrace.engine.scheduler.sequence import Request, Sequence
+from tailrace.engine.scheduler.sequence import Request, Sequence, State
 from tailrace.ipc.event_log import Tokens
 from tailrace.ipc.generation import Finish
-from tailrace.ipc.plans import Capacity, Plan, StepResult, blocks_for
-from tailrace.ipc.settings import TOKENS_PER_BLOCK
+from tailrace.ipc.plans import Capacity, Plan, StepResult
 from tailrace.ipc.status import Totals
 
 
 class Batcher:
-    def __init__(self, pool: BlockPool, max_num_seqs: int, totals: Totals, latencies: Latencies) -> None:
-        self.pool = pool
-        self.on_prompt_cached: Callable[[Sequence], None] = lambda sequence: None
+    """Owns the waiting queue and the running set, and makes every change to a sequence's state."""
+
+    def __init__(self, kv_cache: KvCacheManager, max_num_seqs: int, totals: Totals, latencies: Latencies) -> None:
+        self.on_prefilled: Callable[[Sequence], None] = lambda sequence: None
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[int, Sequence] = {}
         self.in_flight: deque[Plan] = deque()
+        self._kv_cache = kv_cache
         self._capacity = Capacity(num_blocks=0, max_num_batched_tokens=0)
         self._max_num_seqs = max_num_seqs
         self._totals = totals
@@ -34,46 +35,44 @@ class Batcher:
         self._step_ids = count()
         self._ended: list[int] = []
 
-    def enqueue(self, sequence: Sequence, *, first: bool = False) -> None:
-        self.waiting[sequence] = None
-        self.waiting.move_to_end(sequence, last=not first)
+    def unblock(self, sequences: Iterable[Sequence], *, first: bool) -> None:
+        """Queue those that are blocked, at the head of the queue or at its tail."""
+        for sequence in sequences:
+            if sequence.state is State.BLOCKED:
+                self._move(sequence, State.WAITING)
+                self.waiting.move_to_end(sequence, last=not first)
 
-    def withdraw(self, sequence: Sequence) -> None:
-        """Neither waiting nor running. Whatever a step in flight brings for it is ignored."""
-        self.waiting.pop(sequence, None)
-        if sequence.id is not None:
-            del self.running[sequence.id]
-            self._ended.append(sequence.id)
-            self.pool.release(sequence.blocks)
-            sequence.id, sequence.blocks = None, []
+    def block(self, request: Request) -> None:
+        for sequence in request.sequences:
+            if sequence.state is State.WAITING:
+                self._move(sequence, State.BLOCKED)
+
+    def preempt(self, sequences: Iterable[Sequence]) -> None:
+        """They give up their cache, and wait at the head of the queue, in this order, to be computed again."""
+        for sequence in reversed(list(sequences)):
+            self._move(sequence, State.WAITING)
+            self.waiting.move_to_end(sequence, last=False)
 
     def finish(self, sequence: Sequence, reason: str) -> None:
-        if not sequence.is_finished:
-            sequence.is_finished = True
-            self.withdraw(sequence)
+        if sequence.state is not State.FINISHED:
+            self._move(sequence, State.FINISHED)
             self._totals.finished[reason] = self._totals.finished.get(reason, 0) + 1
             self._latencies.finished(sequence)
-
-    def requeue(self, sequences: Iterable[Sequence]) -> None:
-        for sequence in reversed(list(sequences)):
-            self.withdraw(sequence)
-            self.enqueue(sequence, first=True)
 
     def requests_in_flight(self) -> list[Request]:
         sequences = (self.running.get(sequence_id) for plan in self.in_flight for sequence_id in plan.sequence_ids)
         return list(dict.fromkeys(sequence.request for sequence in sequences if sequence))
 
     def forget_ranks(self) -> None:
-        self.requeue(self.running.values())
+        self.preempt(self.running.values())
         self.in_flight.clear()
         self._ended = []
 
     def use_ranks(self, capacity: Capacity) -> None:
-        """New ranks start with an empty cache."""
         self._capacity = capacity
-        self.pool.reset(capacity.num_blocks, capacity.max_idle_blocks)
 
     def plan(self, incarnation: int, only: Request | None = None) -> Plan | None:
+        """The next step, if the ranks have room for one. With `only`, no other request starts to run."""
         if len(self.in_flight) >= self._capacity.steps_in_flight:
             return None
         plan = Plan(incarnation, 0, [], [], [], [], [], {})
@@ -101,17 +100,19 @@ class Batcher:
             sequence.num_in_flight -= num_run + num_drafts
             if sequence.prompt_logprobs is not None:
                 sequence.prompt_logprobs += result.prompt_logprobs.get(row, ())
+            if sampled:
+                event = sequence.extend(sampled)
+            else:  # a chunk of a prefill, short of its end
+                sequence.num_cached = min(sequence.num_cached + num_run, sequence.num_tokens - 1)
+            assert sequence.allocation is not None
+            if sequence.num_cached >= sequence.allocation.commit_at:
+                self._kv_cache.commit(sequence.allocation, sequence.num_cached)
             if not sampled:
-                sequence.num_cached = min(sequence.num_cached + num_run, len(sequence.token_ids) - 1)
-                self._publish(sequence)
                 continue
-            event = sequence.extend(sampled)
             if logprobs and row in logprobs:
                 event.logprobs = logprobs[row][: len(event.token_ids)]
-            if sequence.num_cached // TOKENS_PER_BLOCK > sequence.num_published:
-                self._publish(sequence)
             if sequence.num_prompt_hits is not None:
-                self._finish_prompt(sequence, event)
+                self._finish_prefill(sequence, event)
             if event.finish is not None:
                 self.finish(sequence, "length" if event.finish is Finish.LENGTH else "stop")
             served.append(sequence)
@@ -121,42 +122,58 @@ class Batcher:
         self._totals.drafts += result.num_drafts
         self._totals.accepted_drafts += result.num_accepted_drafts
 
+    def _move(self, sequence: Sequence, state: State) -> None:
+        """Once a sequence has stopped running, whatever a step in flight brings for it is ignored."""
+        sequence.move_to(state)
+        self.waiting.pop(sequence, None)
+        if sequence.id is not None:
+            assert sequence.allocation is not None
+            del self.running[sequence.id]
+            self._ended.append(sequence.id)
+            self._kv_cache.free(sequence.allocation)
+            sequence.id = sequence.allocation = None
+        if state is State.WAITING:
+            self.waiting[sequence] = None
+        elif state is State.RUNNING:
+            sequence.id = next(self._sequence_ids)
+            self.running[sequence.id] = sequence
+
     def _plan_running(self, plan: Plan, budget: int) -> int:
         add_id, add_count = plan.sequence_ids.append, plan.num_tokens.append
         for sequence_id, sequence in list(self.running.items()):
             position = sequence.num_cached + sequence.num_in_flight
-            num_tokens = len(sequence.token_ids) - position
+            num_tokens = sequence.num_tokens - position
             if num_tokens <= 0:  # it goes on from a token that a step in flight is sampling
                 if position + 1 >= sequence.max_length:
                     continue
                 num_tokens = 1
             if num_tokens > budget:
                 num_tokens = budget
-            if not num_tokens or sequence.id is None:
+            if not num_tokens or sequence.allocation is None:  # preempted just now, as all after it were
                 break
-            if position + num_tokens > len(sequence.blocks) * TOKENS_PER_BLOCK:
-                self._make_room(sequence, position + num_tokens, plan)
-                if sequence.id is None:
-                    break
+            end = position + num_tokens
+            if end > sequence.allocation.room and not self._make_room(sequence, end, plan):
+                break
             add_id(sequence_id)
             add_count(num_tokens)
             sequence.num_in_flight += num_tokens
             budget -= num_tokens
         return budget
 
-    def _make_room(self, sequence: Sequence, num_tokens: int, plan: Plan) -> None:
-        """Preempt the newest sequences, down to this one itself, until it has the blocks."""
-        while sequence.id is not None and not self._grow(sequence, num_tokens, plan):
+    def _make_room(self, sequence: Sequence, num_tokens: int, plan: Plan) -> bool:
+        """Preempt the newest sequences until this one has room. False if it came to be preempted itself."""
+        while sequence.state is State.RUNNING:
+            if self._grow(sequence, num_tokens, plan):
+                return True
             self._totals.preemptions += 1
-            self.requeue([next(reversed(self.running.values()))])
+            self.preempt([next(reversed(self.running.values()))])
+        return False
 
     def _grow(self, sequence: Sequence, num_tokens: int, plan: Plan) -> bool:
-        assert sequence.id is not None
-        blocks = self.pool.take(max(0, blocks_for(num_tokens) - len(sequence.blocks)), [])
-        if blocks:
-            sequence.blocks += blocks
-            plan.new_blocks.setdefault(sequence.id, []).extend(blocks)
-        return blocks is not None
+        assert sequence.id is not None and sequence.allocation is not None
+        has_room = self._kv_cache.grow(sequence.allocation, num_tokens)
+        self._kv_cache.announce(sequence.allocation, sequence.id, plan)
+        return has_room
 
     def _plan_waiting(self, plan: Plan, budget: int, only: Request | None) -> int:
         while budget and len(self.running) < self._max_num_seqs:
@@ -164,28 +181,23 @@ class Batcher:
             sequence = next(iter(candidates), None)
             if sequence is None or not self._start(sequence):
                 break
-            assert sequence.id is not None
-            sequence.num_in_flight = min(len(sequence.token_ids) - sequence.num_cached, budget)
+            assert sequence.id is not None and sequence.allocation is not None
+            sequence.num_in_flight = min(sequence.num_tokens - sequence.num_cached, budget)
             budget -= sequence.num_in_flight
             plan.started.append(sequence.describe())
-            plan.new_blocks[sequence.id] = list(sequence.blocks)
+            self._kv_cache.announce(sequence.allocation, sequence.id, plan)
             plan.sequence_ids.append(sequence.id)
             plan.num_tokens.append(sequence.num_in_flight)
         return budget
 
     def _start(self, sequence: Sequence) -> bool:
-        """Only with blocks for every token that it has, so that a long prompt is not begun just to be preempted."""
+        """Only with room for every token that it has, so that a long prefill is not begun just to be preempted."""
         scores_prompt = sequence.leads and sequence.request.submit.sampling.prompt_logprobs is not None
-        num_reusable = 0 if scores_prompt else sequence.num_reusable_blocks
-        shared = self.pool.find(sequence.hash_blocks(num_reusable)[:num_reusable])
-        blocks = self.pool.take(blocks_for(len(sequence.token_ids)) - len(shared), shared)
-        if blocks is None:
+        allocation = self._kv_cache.allocate(sequence.hashes, sequence.num_tokens, reuses_prefix=not scores_prompt)
+        if allocation is None:
             return False
-        del self.waiting[sequence]
-        sequence.id = next(self._sequence_ids)
-        self.running[sequence.id] = sequence
-        sequence.blocks, sequence.num_published = blocks, len(shared)
-        sequence.num_cached = len(shared) * TOKENS_PER_BLOCK
+        self._move(sequence, State.RUNNING)
+        sequence.allocation, sequence.num_cached = allocation, allocation.num_hit_tokens
         sequence.prompt_logprobs = [] if scores_prompt else None
         if sequence.leads and sequence.num_prompt_hits is None:
             sequence.num_prompt_hits = sequence.num_cached
@@ -193,29 +205,24 @@ class Batcher:
         return True
 
     def _reserve_drafts(self, plan: Plan, most: int) -> None:
-        """From what is left over: a draft is never worth a preemption."""
+        """Drafts get only the budget and the cache that are left over: a draft is never worth a preemption."""
         for row, sequence_id in enumerate(plan.sequence_ids):
             sequence = self.running[sequence_id]
             if self._capacity.drafts_need_grammar and sequence.request.submit.sampling.grammar is None:
                 continue
             end = sequence.num_cached + sequence.num_in_flight
             num_drafts = min(most, sequence.max_length - 1 - end)
-            is_decoding = plan.num_tokens[row] == 1 and end >= len(sequence.token_ids)
+            is_decoding = plan.num_tokens[row] == 1 and end >= sequence.num_tokens
             if is_decoding and num_drafts > 0 and self._grow(sequence, end + num_drafts, plan):
                 plan.num_drafts[row] = num_drafts
                 sequence.num_in_flight += num_drafts
 
-    def _publish(self, sequence: Sequence) -> None:
-        num_full = min(sequence.num_cached // TOKENS_PER_BLOCK, len(sequence.blocks))
-        sequence.publish(self.pool, sequence.blocks[:num_full], sequence.num_published)
-        sequence.num_published = num_full
-
-    def _finish_prompt(self, leader: Sequence, event: Tokens) -> None:
+    def _finish_prefill(self, leader: Sequence, event: Tokens) -> None:
         """The prompt's blocks are in the prefix cache now, which is how its other samples come to share them."""
         assert leader.num_prompt_hits is not None
         event.num_cached_tokens, event.prompt_logprobs = leader.num_prompt_hits, leader.prompt_logprobs
         self._totals.prompt_tokens += len(leader.prompt.token_ids)
         self._totals.cached_tokens += leader.num_prompt_hits
-        self.on_prompt_cached(leader)
-        self.requeue(leader.followers)
+        self.on_prefilled(leader)
+        self.unblock(reversed(leader.followers), first=True)
         leader.num_prompt_hits, leader.prompt_logprobs, leader.followers = None, None, []

@@ -11,8 +11,7 @@ from tailrace.engine.scheduler.batcher import Batcher
 from tailrace.engine.scheduler.crash_isolation import CrashIsolation
 from tailrace.engine.scheduler.event_log import EventLogs
 from tailrace.engine.scheduler.intake import Intake
-from tailrace.engine.scheduler.kv_cache.block_pool import BlockPool
-from tailrace.engine.scheduler.kv_cache.events import KvEvents
+from tailrace.engine.scheduler.kv_cache.manager import KvCacheManager
 from tailrace.engine.scheduler.kv_transfer.connector import KvConnector, OtherEngines
 from tailrace.engine.scheduler.latencies import Latencies
 from tailrace.engine.scheduler.ranks import Ranks
@@ -22,8 +21,8 @@ from tailrace.ipc.generation import Failure
 from tailrace.ipc.kv_events import CacheQuery, CacheReply
 from tailrace.ipc.kv_transfer import FromKvTransfer
 from tailrace.ipc.model import ModelInfo
-from tailrace.ipc.settings import TOKENS_PER_BLOCK, Settings
-from tailrace.ipc.status import BlockCounts, RequestCounts, SchedulerStatus, Totals
+from tailrace.ipc.settings import Settings
+from tailrace.ipc.status import RequestCounts, SchedulerStatus, Totals
 
 _CRASHED = Failure(500, "the model's processes crashed three times while running this request")
 
@@ -46,10 +45,10 @@ class Scheduler:
         self._intake = Intake(model, settings.enable_prefix_caching, first_seed)
         self._event_logs = EventLogs()
         self._latencies = Latencies()
-        self._pool = BlockPool(0, kv_events=KvEvents() if has_kv_events else None)
-        self.kv_connector = KvConnector(self._pool, self.ranks, wires.other_engines, self._start)
-        self._batcher = Batcher(self._pool, settings.max_num_seqs, self.totals, self._latencies)
-        self._batcher.on_prompt_cached = lambda sequence: self.kv_connector.prompt_cached(sequence, self._now)
+        self._kv_cache = KvCacheManager(records_events=has_kv_events)
+        self.kv_connector = KvConnector(self._kv_cache, self.ranks, wires.other_engines, self._start)
+        self._batcher = Batcher(self._kv_cache, settings.max_num_seqs, self.totals, self._latencies)
+        self._batcher.on_prefilled = lambda sequence: self.kv_connector.on_prefilled(sequence, self._now)
         self._crash_isolation = CrashIsolation()
         self._compiling: dict[int, Request] = {}
         self._unwelcomed: list[bytes] = []  # workers that wait to hear the length of the context
@@ -70,13 +69,13 @@ class Scheduler:
         """Keep the ranks busy, and send what is new to the workers."""
         self.kv_connector.expire(self._now)
         if self._crash_isolation.clear_if_proven():
-            self._batcher.requeue(self._batcher.running.values())
+            self._batcher.preempt(self._batcher.running.values())
         if self.ranks.capacity is not None:
             while plan := self._batcher.plan(self.ranks.incarnation, self._crash_isolation.alone):
                 self.ranks.tell_all(plan)
         for reader, events in self._event_logs.take_unsent(self._now):
             self._wires.to_peer(reader, events)  # if it is gone, its successor reads the log
-        while self._pool.num_blocks and self._unwelcomed:
+        while self._kv_cache.max_sequence_tokens and self._unwelcomed:
             self._wires.to_peer(self._unwelcomed.pop(), event_log.Welcome(self.max_model_len))
 
     def from_peer(self, peer: bytes, message: event_log.ToScheduler) -> None:
@@ -132,18 +131,20 @@ class Scheduler:
         running = {sequence.request for sequence in self._batcher.running.values()}
         waiting = {sequence.request for sequence in self._batcher.waiting} - running
         counts = RequestCounts(len(running), len(waiting) + len(self._compiling) + len(self.kv_connector.consumer))
-        blocks = BlockCounts(self._pool.num_free, self._pool.num_blocks)
+        blocks = self._kv_cache.block_counts
         return SchedulerStatus(counts, blocks, self.totals, len(self._event_logs), self._latencies.histograms)
 
     def _answer(self, query: CacheQuery) -> CacheReply:
         if query.flush:
-            self._pool.forget_prefixes()
-        kv_events = self._pool.kv_events or KvEvents()
-        return CacheReply(query.id, kv_events.cursor, [] if query.flush else kv_events.since(query.cursor))
+            self._kv_cache.reset_prefix_cache()
+        cursor, changes = self._kv_cache.events_since(query.cursor)
+        return CacheReply(query.id, cursor, [] if query.flush else changes)
 
     def _use_new_ranks(self, capacity: plans.Capacity) -> None:
-        room = capacity.num_blocks * TOKENS_PER_BLOCK
-        if self._pool.num_blocks and room < self.max_model_len:
+        is_replacement = self._kv_cache.max_sequence_tokens > 0
+        self._kv_cache.reset(capacity)
+        room = self._kv_cache.max_sequence_tokens
+        if is_replacement and room < self.max_model_len:
             raise RuntimeError("the new ranks have too little memory for the context that the engine began with")
         self._intake.max_model_len = min(self.max_model_len, room)
         self._batcher.use_ranks(capacity)
@@ -163,8 +164,7 @@ class Scheduler:
                 self.kv_connector.start_or_fetch(request, self._now)
 
     def _compile(self, request: Request) -> None:
-        for sequence in request.sequences:
-            self._batcher.withdraw(sequence)
+        self._batcher.block(request)
         self._compiling[request.id] = request
         self.ranks.tell_first(plans.CompileGrammar(request.id, request.submit.sampling.grammar))
 
@@ -181,9 +181,8 @@ class Scheduler:
         if not is_resuming:
             self._event_logs.append(request, event_log.Started(request.id, request.seed))
         followers = {follower for sequence in request.sequences for follower in sequence.followers}
-        for sequence in request.sequences:
-            if not sequence.is_finished and sequence not in followers:
-                self._batcher.enqueue(sequence, first=is_resuming)
+        ready = [sequence for sequence in request.sequences if sequence not in followers]
+        self._batcher.unblock(ready, first=is_resuming)
 
     def _commit(self, result: plans.StepResult) -> None:
         sequence_ids = self._batcher.in_flight[0].sequence_ids

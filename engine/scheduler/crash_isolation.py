@@ -6,7 +6,7 @@ alone: one that gets past the point where it stood is cleared, and one under whi
 
 from collections.abc import Iterable
 
-from tailrace.engine.scheduler.sequence import Request
+from tailrace.engine.scheduler.sequence import Request, State
 
 _CRASHES_TO_SUSPECT = 2
 _EVENTS_TO_CLEAR = 4  # for each of its unfinished choices
@@ -17,6 +17,8 @@ def _is_proven(request: Request) -> bool:
 
 
 class CrashIsolation:
+    """The suspects, in the order of their turns."""
+
     def __init__(self) -> None:
         self._in_turn: dict[Request, None] = {}
 
@@ -26,11 +28,11 @@ class CrashIsolation:
         return next(iter(self._in_turn), None)
 
     def crashed(self, running: Iterable[Request]) -> list[Request]:
-        """The ranks died under these. Returns the culprits."""
+        """The ranks died while they were running these requests. Returns the culprits."""
         culprits = []
         for request in running:
             request.num_crashes = 1 if _is_proven(request) else request.num_crashes + 1
-            num_unfinished = sum(not sequence.is_finished for sequence in request.sequences)
+            num_unfinished = sum(sequence.state is not State.FINISHED for sequence in request.sequences)
             request.log_length_to_clear = len(request.events) + _EVENTS_TO_CLEAR * num_unfinished
             if request is self.alone and request.num_crashes > _CRASHES_TO_SUSPECT:
                 culprits.append(request)

@@ -1,4 +1,4 @@
-"""Each request's log, from its admission until the router releases it.
+"""Each request's event log, from its admission until the router releases it.
 
 The router and the workers reach the scheduler over different connections, so a `Submit` can come before the news of
 its admission, or after its release. Request ids only rise, which tells the two apart.
@@ -12,6 +12,8 @@ from tailrace.ipc.event_log import Event, Events, Submit
 
 
 class EventLogs:
+    """The table of requests, and the events that wait to be sent to each reader, which is a worker."""
+
     def __init__(self) -> None:
         self._requests: dict[int, Request | None] = {}  # None: admitted, but not yet submitted
         self._last_admitted = 0
@@ -59,7 +61,7 @@ class EventLogs:
         return messages
 
     def forget_readers(self) -> None:
-        """Those that have no request, among which are all that have died."""
+        """Drop the readers that have no request. Nobody reports a worker's death here, but a dead one has none."""
         in_use = {id(request.unsent) for request in self}
         for reader in [reader for reader, events in self._unsent.items() if not events and id(events) not in in_use]:
             del self._unsent[reader]

@@ -2,6 +2,7 @@
 
 from hashlib import sha256
 
+from tailrace.engine.scheduler.kv_cache.hashes import PromptHashes
 from tailrace.engine.scheduler.sequence import Request, Sequence
 from tailrace.ipc.event_log import Event, Submit
 from tailrace.ipc.generation import Finish
@@ -9,6 +10,8 @@ from tailrace.ipc.model import ModelInfo
 
 
 class Intake:
+    """Gives each new request its seed, the tokens that end it, and the salt of its prefix hashes."""
+
     def __init__(self, model: ModelInfo, shares_prefixes: bool, first_seed: int) -> None:
         self.max_model_len = model.max_model_len
         self._eos_ids = model.eos_token_ids
@@ -24,7 +27,10 @@ class Intake:
         endings |= dict.fromkeys(() if sampling.ignore_eos else self._eos_ids, Finish.EOS)
         # With the prefix cache off, a salt of its own still lets a request's samples share their prompt.
         salt = sha256(ascii(submit.cache_salt if self._shares_prefixes else submit.request_id).encode()).digest()
-        request.sequences = [Sequence(request, i, endings, self.max_model_len, salt) for i in range(num_choices)]
-        for first in range(0, num_choices, submit.n):
-            request.sequences[first].followers = request.sequences[first + 1 : first + submit.n]
+        for number, prompt in enumerate(submit.prompts):
+            hashes = PromptHashes(prompt, salt, is_private=submit.cache_salt is not None)
+            choices = range(number * submit.n, (number + 1) * submit.n)
+            samples = [Sequence(request, choice, hashes, endings, self.max_model_len) for choice in choices]
+            samples[0].followers = samples[1:]
+            request.sequences += samples
         return request

@@ -11,6 +11,8 @@ _last_token_at = attrgetter("last_token_at")
 
 
 class Latencies:
+    """Time in the queue, to the first token, between tokens, and to the end, for each sequence."""
+
     def __init__(self) -> None:
         self.now = 0.0
         names = ("queue", "first_token", "between_tokens", "whole")
@@ -21,7 +23,8 @@ class Latencies:
 
     def got_tokens(self, sequences: list[Sequence]) -> None:
         now = self.now
-        for then, count in Counter(map(_last_token_at, sequences)).items():  # most had their last at one moment
+        # Most got their last token in the same step, so counting equal times leaves few to observe.
+        for then, count in Counter(map(_last_token_at, sequences)).items():
             if then is not None:
                 self._observe("between_tokens", now - then, count)
         for sequence in sequences:

@@ -12,6 +12,8 @@ from tailrace.engine.scheduler.kv_cache.events import KvEvents
 
 
 class BlockPool:
+    """Counts each block's holders, and finds full blocks by their hashes."""
+
     def __init__(self, num_blocks: int, max_idle: int | None = None, kv_events: KvEvents | None = None) -> None:
         self.kv_events = kv_events
         self.reset(num_blocks, max_idle)
@@ -49,7 +51,7 @@ class BlockPool:
         for block in shared:
             self._idle.pop(block, None)
             self._holders[block] = self._holders.get(block, 0) + 1
-        new = [self._vacate() for _ in range(num_new)]
+        new = [self._next_free() for _ in range(num_new)]
         self._holders.update(dict.fromkeys(new, 1))
         return shared + new
 
@@ -68,7 +70,7 @@ class BlockPool:
             self.kv_events.clear()
 
     def release(self, blocks: list[int]) -> None:
-        for block in reversed(blocks):  # a prefix's tail is worth less than its head
+        for block in reversed(blocks):  # the last is evicted first, as it is of no use without those before it
             self._holders[block] -= 1
             if not self._holders[block]:
                 del self._holders[block]
@@ -77,7 +79,7 @@ class BlockPool:
                 else:
                     self._empty.append(block)
 
-    def _vacate(self) -> int:
+    def _next_free(self) -> int:
         if self._empty:
             return self._empty.pop()
         if self._num_ever_used < self.num_blocks and len(self._idle) <= self._max_idle:

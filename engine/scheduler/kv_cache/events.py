@@ -9,6 +9,8 @@ _MAX_CHANGES = 16384
 
 
 class KvEvents:
+    """A reader keeps its place by `cursor`. One that has fallen too far behind is told everything afresh."""
+
     def __init__(self) -> None:
         self.cursor = 0  # changes ever made
         self._changes: deque[Change] = deque(maxlen=_MAX_CHANGES)

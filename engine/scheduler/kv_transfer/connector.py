@@ -1,10 +1,10 @@
-"""What the scheduler's core needs to know of lending and borrowing."""
+"""The scheduler's one door to KV transfer. An engine can be a producer and a consumer at once."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from hashlib import sha256
 
-from tailrace.engine.scheduler.kv_cache.block_pool import BlockPool
+from tailrace.engine.scheduler.kv_cache.manager import KvCacheManager
 from tailrace.engine.scheduler.kv_transfer.consumer import KvConsumer
 from tailrace.engine.scheduler.kv_transfer.producer import KvProducer
 from tailrace.engine.scheduler.ranks import Ranks
@@ -15,15 +15,21 @@ from tailrace.ipc.kv_transfer import Piece, RankDone
 
 @dataclass(frozen=True)
 class OtherEngines:
+    """How messages reach other engines."""
+
     to_consumer: Callable[[bytes, object], object]
     to_producer: Callable[[str, object], object]
     fingerprint: bytes  # of the model: engines with different ones find none of each other's prompts
 
 
 class KvConnector:
-    def __init__(self, pool: BlockPool, ranks: Ranks, others: OtherEngines, start: Callable[[Request], None]) -> None:
-        self.producer = KvProducer(pool, ranks, others.to_consumer)
-        self.consumer = KvConsumer(pool, ranks, others.to_producer, start)
+    """Hands the events of requests and ranks to the producer and the consumer."""
+
+    def __init__(
+        self, kv_cache: KvCacheManager, ranks: Ranks, others: OtherEngines, start: Callable[[Request], None]
+    ) -> None:
+        self.producer = KvProducer(kv_cache, ranks, others.to_consumer)
+        self.consumer = KvConsumer(kv_cache, ranks, others.to_producer, start)
         self._fingerprint = others.fingerprint
         self._start = start
 
@@ -34,9 +40,9 @@ class KvConnector:
         else:
             self.consumer.fetch(request, producer, self._digest(request), now)
 
-    def prompt_cached(self, sequence: Sequence, now: float) -> None:
+    def on_prefilled(self, sequence: Sequence, now: float) -> None:
         if sequence.request.submit.is_kv_producer and sequence.choice == 0:
-            self.producer.hold(self._digest(sequence.request), sequence.blocks[: sequence.num_prompt_blocks], now)
+            self.producer.hold(self._digest(sequence.request), sequence, now)
 
     def from_rank(self, message: Piece | RankDone) -> None:
         self.producer.from_rank(message)

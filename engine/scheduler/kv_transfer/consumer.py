@@ -9,35 +9,38 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
 
-from tailrace.engine.scheduler.kv_cache.block_pool import BlockPool
+from tailrace.engine.scheduler.kv_cache.manager import Allocation, KvCacheManager, reusable_blocks
 from tailrace.engine.scheduler.ranks import Ranks
 from tailrace.engine.scheduler.sequence import Request
 from tailrace.ipc.kv_transfer import EndWrite, Fetch, Piece, RankDone, ToConsumer, WritePiece
+from tailrace.ipc.settings import TOKENS_PER_BLOCK
 
 log = logging.getLogger(__name__)
-PATIENCE_SECONDS = 5.0
+TIMEOUT_SECONDS = 5.0  # of silence from the producer
 
 
 @dataclass
 class _Transfer:
     request: Request
     producer: str
-    blocks: list[int]
-    first_block: int
+    allocation: Allocation
+    missing_blocks: list[int]
     heard_at: float
     num_ranks_left: int | None = None  # None while pieces may still come
     has_all: bool = True
 
 
 class KvConsumer:
+    """The decode engine's side of KV transfer."""
+
     def __init__(
         self,
-        pool: BlockPool,
+        kv_cache: KvCacheManager,
         ranks: Ranks,
         to_producer: Callable[[str, object], object],
         start: Callable[[Request], None],
     ) -> None:
-        self._pool = pool
+        self._kv_cache = kv_cache
         self._ranks = ranks
         self._to_producer = to_producer
         self._start = start
@@ -49,16 +52,18 @@ class KvConsumer:
 
     def fetch(self, request: Request, producer: str, digest: bytes, now: float) -> None:
         sequence, transfer_id = request.sequences[0], next(self._ids)
-        num_blocks = sequence.num_prompt_blocks
-        shared = self._pool.find(sequence.hash_blocks(num_blocks)[:num_blocks])
-        reads_cache = request.submit.sampling.prompt_logprobs is None
-        is_wanted = reads_cache and len(shared) < num_blocks and self._ranks.capacity is not None
-        blocks = self._pool.take(num_blocks - len(shared), shared) if is_wanted else None
-        self._to_producer(producer, Fetch(transfer_id, digest, num_blocks if blocks is None else len(shared)))
-        if blocks is None:  # the fetch of nothing has ended the lease
+        num_tokens = len(sequence.prompt.token_ids)
+        can_use_blocks = request.submit.sampling.prompt_logprobs is None and self._ranks.capacity is not None
+        allocation = self._kv_cache.allocate_for_import(sequence.hashes, num_tokens) if can_use_blocks else None
+        if allocation is None:
+            # Any fetch ends the producer's lease. Ask for no blocks, so that it need not hold them until that expires.
+            self._to_producer(producer, Fetch(transfer_id, digest, reusable_blocks(num_tokens)))
             self._start(request)
-        else:
-            self._transfers[transfer_id] = _Transfer(request, producer, blocks, len(shared), now)
+            return
+        first_block = allocation.num_hit_tokens // TOKENS_PER_BLOCK
+        self._to_producer(producer, Fetch(transfer_id, digest, first_block))
+        missing_blocks = self._kv_cache.block_ids(allocation)[first_block:]
+        self._transfers[transfer_id] = _Transfer(request, producer, allocation, missing_blocks, now)
 
     def from_producer(self, producer: str, message: ToConsumer, now: float) -> None:
         transfer = self._transfers.get(message.transfer_id)
@@ -66,7 +71,7 @@ class KvConsumer:
             return
         transfer.heard_at = now
         if isinstance(message, Piece):
-            self._ranks.tell_all(WritePiece(message.transfer_id, transfer.blocks[transfer.first_block :], message))
+            self._ranks.tell_all(WritePiece(message.transfer_id, transfer.missing_blocks, message))
         else:
             self._end_write(message.transfer_id)
 
@@ -79,14 +84,14 @@ class KvConsumer:
         if transfer.num_ranks_left:
             return
         if transfer.has_all:
-            transfer.request.sequences[0].publish(self._pool, transfer.blocks, transfer.first_block)
+            self._kv_cache.commit(transfer.allocation, transfer.allocation.room)
         else:
             log.warning("a prompt's KV blocks did not arrive from the other engine, so they are computed here")
         self._start(self._drop(done.transfer_id))
 
     def expire(self, now: float) -> None:
         for transfer_id, transfer in self._transfers.items():
-            if transfer.num_ranks_left is None and now - transfer.heard_at > PATIENCE_SECONDS:
+            if transfer.num_ranks_left is None and now - transfer.heard_at > TIMEOUT_SECONDS:
                 self._end_write(transfer_id)
 
     def cancel(self, request: Request) -> None:
@@ -104,5 +109,5 @@ class KvConsumer:
 
     def _drop(self, transfer_id: int) -> Request:
         transfer = self._transfers.pop(transfer_id)
-        self._pool.release(transfer.blocks)
+        self._kv_cache.free(transfer.allocation)
         return transfer.request

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
 
-from tailrace.engine.scheduler.kv_cache.block_pool import BlockPool
+from tailrace.engine.scheduler.kv_cache.manager import Allocation, KvCacheManager
 from tailrace.engine.scheduler.ranks import Ranks
+from tailrace.engine.scheduler.sequence import Sequence
 from tailrace.ipc.kv_transfer import Fetch, Fetched, Piece, RankDone, ReadBlocks
 
 LEASE_SECONDS = 30.0
@@ -14,6 +15,7 @@ LEASE_SECONDS = 30.0
 @dataclass(eq=False)
 class _Lease:
     digest: bytes
+    allocation: Allocation
     blocks: list[int]
     ends_at: float
 
@@ -26,21 +28,25 @@ class _Reading:
 
 
 class KvProducer:
-    def __init__(self, pool: BlockPool, ranks: Ranks, to_consumer: Callable[[bytes, object], object]) -> None:
-        self._pool = pool
+    """The prefill engine's side of KV transfer."""
+
+    def __init__(self, kv_cache: KvCacheManager, ranks: Ranks, to_consumer: Callable[[bytes, object], object]) -> None:
+        self._kv_cache = kv_cache
         self._ranks = ranks
         self._to_consumer = to_consumer
         self._leases: list[_Lease] = []
         self._num_leased = 0
         self._readings: dict[int, _Reading] = {}
-        self._ids = count(-1, -1)  # a rank's answers to a consumer in the same engine have ids from 0 up
+        self._ids = count(-1, -1)  # negative, as this engine's consumer uses ids from 0 up with the same ranks
 
-    def hold(self, digest: bytes, blocks: list[int], now: float) -> None:
+    def hold(self, digest: bytes, sequence: Sequence, now: float) -> None:
         """Leases never hold more than half of the cache, apart from the newest: requests come first."""
-        self._pool.take(0, blocks)
-        self._leases.append(_Lease(digest, blocks, now + LEASE_SECONDS))
+        assert sequence.allocation is not None
+        allocation = self._kv_cache.hold_for_export(sequence.allocation, len(sequence.prompt.token_ids))
+        blocks = self._kv_cache.block_ids(allocation)
+        self._leases.append(_Lease(digest, allocation, blocks, now + LEASE_SECONDS))
         self._num_leased += len(blocks)
-        while len(self._leases) > 1 and self._num_leased > self._pool.num_blocks // 2:
+        while len(self._leases) > 1 and self._num_leased > self._kv_cache.block_counts.total // 2:
             self._end(self._leases[0])
 
     def expire(self, now: float) -> None:
@@ -56,7 +62,7 @@ class KvProducer:
         else:
             self._to_consumer(consumer, Fetched(fetch.transfer_id))
         if lease:
-            self._end(lease)  # the ranks read before they run any later plan
+            self._end(lease)  # safe already: the ranks read the blocks before any later plan can overwrite them
 
     def from_rank(self, message: Piece | RankDone) -> None:
         transfer_id = message.transfer_id
@@ -79,4 +85,4 @@ class KvProducer:
     def _end(self, lease: _Lease) -> None:
         self._leases.remove(lease)
         self._num_leased -= len(lease.blocks)
-        self._pool.release(lease.blocks)
+        self._kv_cache.free(lease.allocation)

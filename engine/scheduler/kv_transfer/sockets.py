@@ -11,6 +11,8 @@ from tailrace.ipc.sockets import Hub, Link
 
 
 class KvTransferSockets:
+    """`in_use` is empty unless the operator has set up KV transfer."""
+
     def __init__(self, settings: Settings) -> None:
         port = settings.kv_transfer_port
         if settings.replay and (port is not None or settings.kv_transfer_peer):
@@ -35,6 +37,6 @@ class KvTransferSockets:
 
 
 def _address(host: str, port: int, settings: Settings) -> Address:
-    is_near = is_loopback(host)
-    key = curve.read_key(settings.key_file) if is_near else curve.require_key(settings.key_file, "KV transfer")
+    is_local = is_loopback(host)
+    key = curve.read_key(settings.key_file) if is_local else curve.require_key(settings.key_file, "KV transfer")
     return Address(f"tcp://{host}:{port}", key)

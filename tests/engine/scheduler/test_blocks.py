@@ -1,7 +1,14 @@
+import random
+
+import pytest
+
 from tailrace.engine.scheduler.kv_cache.block_pool import BlockPool
-from tailrace.engine.scheduler.sequence import Request, Sequence
+from tailrace.engine.scheduler.kv_cache.hashes import BlockHashes, PromptHashes
+from tailrace.engine.scheduler.kv_cache.manager import KvCacheManager
+from tailrace.engine.scheduler.sequence import Request, Sequence, State
 from tailrace.ipc.event_log import Submit
 from tailrace.ipc.generation import Image, Prompt, Sampling
+from tailrace.ipc.plans import Capacity, Plan
 
 
 def publish(pool, *hashes):
@@ -35,6 +42,45 @@ def test_idle_blocks_past_their_limit_are_reused_before_untouched_ones():
 def test_hashes_tell_images_apart_from_the_block_where_they_begin():
     def hashes(digest):
         prompt = Prompt([7] * 48, [Image(digest, list(range(20, 30)), {})])
-        return Sequence(Request(Submit(1, 0, [prompt], 1, Sampling()), 0, []), 0, {}, 99, b"").hash_blocks(3)
+        return BlockHashes(PromptHashes(prompt, b""), []).first(3)
 
     assert [a == b for a, b in zip(hashes(b"cat"), hashes(b"dog"), strict=True)] == [True, False, False]
+
+
+def as_prompt(token_ids):
+    return BlockHashes(PromptHashes(Prompt(token_ids), b""), [])
+
+
+@pytest.mark.parametrize("prompt_length", [1, 15, 16, 17, 40])
+def test_samples_share_their_prompts_hashes_and_hash_as_one_long_prompt_would(prompt_length):
+    chance = random.Random(prompt_length)
+    shared = PromptHashes(Prompt(chance.choices(range(99), k=prompt_length)), b"")
+    outputs = [chance.choices(range(99), k=80) for _ in range(3)]
+    samples = [BlockHashes(shared, output) for output in outputs]
+    for _ in range(20):
+        number, num_blocks = chance.randrange(3), chance.randrange(6)
+        assert samples[number].first(num_blocks) == as_prompt(shared.token_ids + outputs[number]).first(num_blocks)
+    assert len(shared.hashes) == prompt_length // 16
+
+
+def test_only_committed_tokens_are_reused_and_the_ranks_hear_of_each_block_once():
+    kv_cache, hashes, plan = KvCacheManager(records_events=False), as_prompt(list(range(48))), Plan(0, 0)
+    kv_cache.reset(Capacity(num_blocks=6, max_num_batched_tokens=1))
+    first = kv_cache.allocate(hashes, 48, reuses_prefix=True)
+    kv_cache.announce(first, 0, plan)
+    kv_cache.commit(first, 31)
+    second = kv_cache.allocate(hashes, 48, reuses_prefix=True)
+    assert (second.num_hit_tokens, kv_cache.grow(first, 65), kv_cache.grow(first, 64)) == (16, False, True)
+    kv_cache.announce(first, 0, plan)
+    assert (plan.new_blocks, first.room) == ({0: [0, 1, 2, 5]}, 64)
+    kv_cache.free(first)
+    kv_cache.free(second)
+    assert kv_cache.block_counts.free == 6
+
+
+def test_a_finished_sequence_never_waits_again():
+    prompt = Prompt([7])
+    sequence = Sequence(Request(Submit(1, 0, [prompt], 1, Sampling()), 0, []), 0, PromptHashes(prompt, b""), {}, 9)
+    sequence.move_to(State.FINISHED)
+    with pytest.raises(AssertionError, match="cannot go"):
+        sequence.move_to(State.WAITING)

@@ -7,7 +7,7 @@ import msgpack
 import pytest
 
 from tailrace.engine.scheduler.kv_transfer import sockets
-from tailrace.engine.scheduler.kv_transfer.consumer import PATIENCE_SECONDS
+from tailrace.engine.scheduler.kv_transfer.consumer import TIMEOUT_SECONDS
 from tailrace.engine.scheduler.kv_transfer.producer import LEASE_SECONDS
 from tailrace.ipc import kv_transfer
 from tailrace.ipc.codec import Decoder
@@ -38,7 +38,7 @@ def outcome(answer):
     return [token for record in records for token in record.get("token_ids", [])], records[-1]["cached_tokens"]
 
 
-def hand_over(producer, consumer, *, lose=None, body=BODY):
+def transfer(producer, consumer, *, lose=None, body=BODY):
     answer = consumer.submit("generate", body)
     consumer.run_until(lambda: consumer.to_other_engines)
     producer.scheduler.kv_connector.producer.from_consumer(
@@ -83,18 +83,18 @@ def expected():
 
 
 def test_the_blocks_move_and_the_answer_is_a_single_engines(producer, consumer, expected):
-    answer = hand_over(producer, consumer)
+    answer = transfer(producer, consumer)
     assert (num_held(producer), num_held(consumer), outcome(answer)) == (0, 0, (expected, 64))
 
 
 @pytest.mark.parametrize("lose", [0, 1])
 def test_with_a_piece_missing_the_consumer_computes_everything(producer, consumer, expected, lose):
-    answer = hand_over(producer, consumer, lose=lose)
+    answer = transfer(producer, consumer, lose=lose)
     assert (num_held(consumer), outcome(answer)) == (0, (expected, 0))
 
 
 def test_a_lease_is_good_for_its_own_prompt_alone(producer, consumer):
-    answer = hand_over(producer, consumer, body=BODY | {"prompt": [*PROMPT, 300]})
+    answer = transfer(producer, consumer, body=BODY | {"prompt": [*PROMPT, 300]})
     assert (num_held(producer), num_held(consumer), outcome(answer)[1]) == (4, 0, 0)
 
 
@@ -116,7 +116,7 @@ def test_a_transfer_that_never_ends_holds_nothing(consumer, expected, mishap):
     answer = consumer.submit("generate", BODY)
     consumer.run_until(lambda: consumer.to_other_engines)
     if mishap == "silence":
-        pass_time(consumer, PATIENCE_SECONDS + 1)
+        pass_time(consumer, TIMEOUT_SECONDS + 1)
     elif mishap == "crash":
         consumer.replace_ranks()
     else:
