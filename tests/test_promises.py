@@ -14,7 +14,7 @@ from tailrace.ipc.plans import Capacity
 from tests.rig import Rig
 from tests.servers import model_folder
 from tests.toy_rank import ToyRank
-from tests.workers.routes.openai_answers import CHAT, COMPLETIONS, PARSERS, TOOLS, ask, body_for, steps_of
+from tests.workers.protocols.openai.answers import CHAT, COMPLETIONS, PARSERS, TOOLS, ask, body_for, steps_of
 
 ENDLESS = {"prompt": "Hi", "max_tokens": 8000, "ignore_eos": True, "stream": True}
 

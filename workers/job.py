@@ -1,13 +1,13 @@
-"""What a route is given, and what it makes of it.
+"""What a route's handler is given, and what it makes of it.
 
-A route is a function `(Call, Context) -> Job | Reply`. It raises `ValueError` to refuse a request. It may run on a
+A handler is a function `(Call, Context) -> Job | Reply`. It raises `ValueError` to refuse a request. It may run on a
 thread, and runs again if the request moves to another worker, so it reads no clock and draws no random number.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -18,10 +18,8 @@ from tailrace.ipc.pool import Assign
 from tailrace.ipc.settings import Settings
 from tailrace.plugins.formatter import Delta, Formatter
 from tailrace.workers.body import read_body
+from tailrace.workers.plugins import Plugins
 from tailrace.workers.text.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from tailrace.workers.registry import Registry
 
 T = TypeVar("T")
 _MAX_CHARACTERS_A_TOKEN = 128
@@ -42,7 +40,7 @@ class Context:
     settings: Settings
     model: ModelInfo
     tokenizer: Tokenizer
-    plugins: "Registry"
+    plugins: Plugins
 
     def encode_prompt(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Text that cannot fit is refused before the work of tokenizing it."""
@@ -118,4 +116,4 @@ class Job:
         return self.n if self.best_of is None else self.best_of
 
 
-Route = Callable[[Call, Context], Job | Reply]
+Handler = Callable[[Call, Context], Job | Reply]

@@ -1,55 +1,38 @@
-"""Users' code, by name. A request can pick only what the operator loaded."""
+"""Loads users' code from files, modules and installed packages, and sorts it by kind."""
 
 import hashlib
 import importlib
 import importlib.util
 import inspect
 import os
-import pkgutil
 import sys
-import traceback
-from collections import defaultdict
 from collections.abc import Callable, Iterable
-from functools import cache, partial
+from functools import partial
 from importlib.metadata import entry_points
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from tailrace.ipc.control import Register
 from tailrace.plugins.formatter import Formatter
 from tailrace.plugins.parser import Parser
 from tailrace.plugins.processor import RequestProcessor
-from tailrace.workers import adapters
 from tailrace.workers.job import Call, Context
+from tailrace.workers.plugins import Plugins, describe_import_error
+from tailrace.workers.protocols.fastdeploy import adapter as fastdeploy
+from tailrace.workers.protocols.lmi import adapter as lmi
+from tailrace.workers.protocols.trtllm import adapter as trtllm
 
 ENTRY_POINT_GROUP = "tailrace.plugins"
+# Each is shown every class and function of every plugin, and registers those that are written for its system.
+_ADOPTERS = (fastdeploy.adopt, lmi.adopt, trtllm.adopt)
 
 
-class Registry:
+class Registry(Plugins):
+    """Fills the tables of `Plugins` with what the operator names."""
+
     def __init__(self) -> None:
-        self.formatters: dict[str, Callable[[], Formatter]] = {}
-        self.parsers: dict[tuple[str, str], type[Parser]] = {}  # by kind and name
-        self.processors: list[Callable[[Call, Context], object]] = []  # each may return an awaitable
-        self.adopted: defaultdict[str, dict[str, Any]] = defaultdict(dict)  # by an adapter's own kind, and name
-        self.preparations: list[Callable[[Context], object]] = []  # run once, before the worker takes a request
+        super().__init__()
         self._added: dict[int, Any] = {}  # by id
-        self.registered: dict[str, Any] = {}  # by the engine's owner
-
-    def register(self, order: Register) -> str | None:
-        """Why it could not be imported, if so."""
-        sys.path += [path for path in order.paths if path not in sys.path]
-        try:
-            self.registered[order.name] = pkgutil.resolve_name(order.target)
-        except (Exception, SystemExit) as error:
-            return _where(error)
-        return None
-
-    def new_formatter(self, name: str) -> Formatter:
-        if name not in self.formatters:
-            known = ", ".join(sorted(self.formatters)) or "none"
-            raise ValueError(f"no output formatter is named {name[:100]!r}; loaded with --plugin: {known}")
-        return self.formatters[name]()
 
     def add(self, thing: Any) -> bool:
         """False if this is no kind of plugin."""
@@ -60,7 +43,7 @@ class Registry:
         return id(thing) in self._added
 
     def _add_new(self, thing: Any) -> bool:
-        if any(adopt(thing, self) for adopt in _of_adapters("adopt")):
+        if any(adopt(thing, self) for adopt in _ADOPTERS):
             return True
         if not inspect.isclass(thing):
             return False
@@ -84,7 +67,7 @@ def load_plugins(sources: Iterable[str], with_installed: bool = True) -> Registr
         try:
             is_plugin = registry.add(load())
         except (Exception, SystemExit) as error:
-            raise ValueError(f"plugin {source} did not load: {_where(error)}") from error
+            raise ValueError(f"plugin {source} did not load: {describe_import_error(error)}") from error
         if not is_plugin:
             raise ValueError(f"plugin {source} defines no formatter, processor or parser (has each a `name`?)")
     return registry
@@ -92,16 +75,7 @@ def load_plugins(sources: Iterable[str], with_installed: bool = True) -> Registr
 
 def _installed() -> dict[str, Callable[[], Any]]:
     loaders: dict[str, Callable[[], Any]] = {point.value: point.load for point in entry_points(group=ENTRY_POINT_GROUP)}
-    for installed in _of_adapters("installed"):
-        loaders |= installed()
-    return loaders
-
-
-@cache
-def _of_adapters(name: str) -> list[Callable[..., Any]]:
-    found = pkgutil.iter_modules(adapters.__path__, "tailrace.workers.adapters.")
-    modules = [importlib.import_module(each.name) for each in found]
-    return [getattr(module, name) for module in modules if hasattr(module, name)]
+    return loaders | fastdeploy.installed()
 
 
 def _import(source: str) -> ModuleType:
@@ -145,9 +119,3 @@ async def _process(processor: RequestProcessor, call: Call, context: Context) ->
         call.body = body
     elif body is not None:
         raise TypeError(f"{type(processor).__name__}.process must return a dict or None")
-
-
-def _where(error: BaseException) -> str:
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
-    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
-    return f"{type(error).__name__}: {error}{place}"

@@ -20,7 +20,7 @@ from tailrace.workers.job import Call, Context, Job, RefusalError, Reply
 from tailrace.workers.limits import check_job
 from tailrace.workers.outbox import Outbox
 from tailrace.workers.response import Response, describe
-from tailrace.workers.routes import find_route
+from tailrace.workers.routes import find_handler
 
 log = logging.getLogger(__name__)
 _MAX_BYTES_ON_LOOP = 8192
@@ -92,7 +92,7 @@ class Worker:
         return self._prepare(call)
 
     def _prepare(self, call: Call) -> Job | Reply:
-        job = find_route(call.route)(call, self._context)
+        job = find_handler(call.route)(call, self._context)
         if isinstance(job, Job):
             for adapt in call.adapters:
                 adapt(job)

@@ -9,12 +9,13 @@ import msgspec
 
 from tailrace.ipc.model import ModelInfo
 from tailrace.ipc.settings import Settings
-from tailrace.workers.adapters import fastdeploy, lmi
 from tailrace.workers.check.formatters import Request, check_formatter
 from tailrace.workers.check.order import Announce, Order
 from tailrace.workers.check.parsers import check_parser
 from tailrace.workers.check.rig import Rig
 from tailrace.workers.job import Context
+from tailrace.workers.protocols.fastdeploy import adapter as fastdeploy
+from tailrace.workers.protocols.lmi import adapter as lmi
 from tailrace.workers.registry import load_plugins
 from tailrace.workers.text.tokenizer import Tokenizer
 

@@ -11,8 +11,8 @@ from typing import Any
 import tokenizers
 
 from tailrace.ipc.checkpoint import find_files, read_json
+from tailrace.workers.text.jinja import find_templates, render
 from tailrace.workers.text.pieces import piece_reader
-from tailrace.workers.text.template import find_templates, render
 
 # transformers rebuilds some tokenizers in code, whatever tokenizer.json says. These end up as the file has them.
 _AS_IN_THE_FILE = {"PreTrainedTokenizer", "TokenizersBackend", "Qwen2Tokenizer", "T5Tokenizer"}

@@ -3,31 +3,26 @@
 import re
 from urllib.parse import parse_qsl
 
-METHODS = {
-    "/v1/completions": "POST",
-    "/v1/chat/completions": "POST",
-    "/v1/models": "GET",
-    "/tokenize": "POST",
-    "/detokenize": "POST",
-    "/invocations": "POST",
-    "/": "POST",
-}
+from tailrace.ipc.routes import Route
+
 MAX_HEADER_LENGTH = 1024  # of one that is passed on: the router keeps it, and counts only the body
 REQUEST_ID = b"x-request-id"
 
-_PASSED_ON = (b"content-type", REQUEST_ID)
 _NAMES_MODEL = re.compile(r"/predictions/(.*)|/models/(.+)/invoke")
 
 
-def address(path: str, query: bytes, headers: dict[bytes, bytes]) -> tuple[str, dict[str, str]]:
-    """LMI's clients name the model in the path, else in the query, else in a header."""
-    passed = {name.decode(): headers[name].decode("latin-1") for name in _PASSED_ON if name in headers}
+def address(path: str, query: bytes, headers: dict[bytes, bytes]) -> tuple[str, str | None]:
+    """The route's name, and any model that is named. LMI's clients name it in the path, the query or a header."""
     if found := _NAMES_MODEL.fullmatch(path):
-        return "/invocations", passed | {"model": found[2] or found[1]}
+        return "/invocations", found[2] or found[1]
     if path.startswith("/v1/models/"):
-        return "/v1/models", passed | {"model": path.removeprefix("/v1/models/")}
+        return "/v1/models", path.removeprefix("/v1/models/")
     if path == "/invocations":
         in_query = dict(parse_qsl(query.decode("latin-1"))).get("model_name")
-        if model := in_query or headers.get(b"model_name", b"").decode(errors="replace"):
-            passed["model"] = model
-    return path, passed
+        return path, in_query or headers.get(b"model_name", b"").decode(errors="replace") or None
+    return path, None
+
+
+def passed_headers(route: Route, headers: dict[bytes, bytes], model: str | None) -> dict[str, str]:
+    passed = {name: headers[name.encode()].decode("latin-1") for name in route.headers if name.encode() in headers}
+    return passed if model is None else passed | {"model": model}

@@ -5,18 +5,22 @@ import msgspec
 from tailrace.connection import Connection
 from tailrace.gateways.api_keys import ApiKeys
 from tailrace.gateways.http import metrics
-from tailrace.gateways.http.addressing import MAX_HEADER_LENGTH, METHODS, REQUEST_ID, address
+from tailrace.gateways.http.addressing import MAX_HEADER_LENGTH, REQUEST_ID, address, passed_headers
 from tailrace.gateways.http.relay import Relay
 from tailrace.gateways.http.replies import Message, Receive, Send, send_error, send_whole, with_header
 from tailrace.gateways.stream import Stream
 from tailrace.ipc.client import Error, Health
+from tailrace.ipc.routes import OPENAI_ERRORS, ROUTES
 from tailrace.ipc.settings import Settings
 
+_HTTP_ROUTES = {name: route for name, route in ROUTES.items() if route.method is not None}
 _ALIVE: tuple[Health, ...] = ("ready", "full", "recovering", "draining")
 _PROBES: dict[str, tuple[Health, ...]] = {"/health": _ALIVE, "/ping": _ALIVE, "/ready": ("ready",)}
 
 
 class App:
+    """Answers probes, status and metrics itself, and passes the routes of `tailrace.ipc.routes` to the router."""
+
     def __init__(self, settings: Settings, connection: Connection) -> None:
         self.relay = Relay()
         self._settings = settings
@@ -27,38 +31,43 @@ class App:
         path, headers = scope["path"], dict(scope["headers"])
         if REQUEST_ID in headers:
             send = with_header(send, REQUEST_ID, headers[REQUEST_ID][:MAX_HEADER_LENGTH])
+        name, model = address(path, scope["query_string"], headers)
+        route = _HTTP_ROUTES.get(name)
+        errors = OPENAI_ERRORS if route is None else route.errors
         try:
             if path in _PROBES:
                 health = await self._connection.health()
                 await send_whole(send, 200 if health in _PROBES[path] else 503, b'{"status":"%b"}' % health.encode())
             elif not self._keys.admit(headers.get(b"authorization", b"")):
-                await send_error(send, Error(401, "the API key is missing or wrong"))
+                await send_error(send, Error(401, "the API key is missing or wrong"), errors)
             elif path == "/status":
                 await send_whole(send, 200, msgspec.json.encode(await self._connection.status()))
             elif path == "/metrics":
                 text = metrics.render(await self._connection.status(), self._settings.model_names[0])
                 await send_whole(send, 200, text, metrics.CONTENT_TYPE)
+            elif route is None:
+                await send_error(send, Error(404, f"there is no route {name[:100]}"), errors)
             else:
-                await self._pass_on(scope, headers, receive, send)
+                await self._pass_on(name, passed_headers(route, headers, model), scope, receive, send)
         except ConnectionError as error:
-            await send_error(send, Error(503, str(error)))
+            await send_error(send, Error(503, str(error)), errors)
 
-    async def _pass_on(self, scope: Message, headers: dict[bytes, bytes], receive: Receive, send: Send) -> None:
-        route, passed = address(scope["path"], scope["query_string"], headers)
-        method, wanted, limit = scope["method"], METHODS.get(route), self._settings.max_request_bytes
-        if wanted is None:
-            await send_error(send, Error(404, f"there is no route {route[:100]}"))
-        elif method != wanted:
-            await send_error(send, Error(405, f"{route} takes {wanted}, not {method}"))
-        elif too_long := [name for name, value in passed.items() if len(value) > MAX_HEADER_LENGTH]:
-            await send_error(send, Error(431, f"the {too_long[0]} is longer than {MAX_HEADER_LENGTH} characters"))
-        elif int(headers.get(b"content-length", 0)) > limit or (body := await _read_body(receive, limit)) is None:
-            await send_error(send, Error(413, f"the body is larger than {limit} bytes"))
+    async def _pass_on(self, name: str, passed: dict[str, str], scope: Message, receive: Receive, send: Send) -> None:
+        route, method, limit = _HTTP_ROUTES[name], scope["method"], self._settings.max_request_bytes
+        declared_length = int(dict(scope["headers"]).get(b"content-length", 0))
+        if method != route.method:
+            error = Error(405, f"{name} takes {route.method}, not {method}")
+        elif too_long := [header for header, value in passed.items() if len(value) > MAX_HEADER_LENGTH]:
+            error = Error(431, f"the {too_long[0]} is longer than {MAX_HEADER_LENGTH} characters")
+        elif declared_length > limit or (body := await _read_body(receive, limit)) is None:
+            error = Error(413, f"the body is larger than {limit} bytes")
         else:
             unread = self._settings.max_unread_bytes
-            stream = Stream(self._connection, route, body if method == "POST" else {}, passed, unread)
-            del body
-            await self.relay.carry(stream, receive, send)
+            stream = Stream(self._connection, name, body if method == "POST" else {}, passed, unread)
+            del body  # it has been sent, and would otherwise be held for as long as the response lasts
+            await self.relay.carry(stream, route.errors, receive, send)
+            return
+        await send_error(send, error, route.errors)
 
 
 async def _read_body(receive: Receive, limit: int) -> bytearray | None:

@@ -2,15 +2,18 @@
 
 import asyncio
 
-from tailrace.gateways.http.replies import Receive, Send, error_json, send_error, send_whole
+from tailrace.gateways.http.replies import Receive, Send, send_error, send_whole
 from tailrace.gateways.stream import Stream
 from tailrace.ipc.client import Error
+from tailrace.ipc.routes import ErrorShape
 
 _KEEP_ALIVE_SECONDS = 2.0
 _EVENT_STREAM = "text/event-stream"
 
 
 class Relay:
+    """Writes responses to their clients, and keeps quiet event streams alive."""
+
     def __init__(self) -> None:
         self._event_streams: set[Stream] = set()
         self._num_ticks = 0
@@ -23,22 +26,24 @@ class Relay:
             for stream in self._event_streams:
                 stream.wake()
 
-    async def carry(self, stream: Stream, receive: Receive, send: Send) -> None:
+    async def carry(self, stream: Stream, errors: ErrorShape, receive: Receive, send: Send) -> None:
         hung_up = asyncio.ensure_future(receive())  # after the body, only a disconnect can come
         hung_up.add_done_callback(lambda _: stream.abort())
         try:
             data = await stream.read()
             if stream.content_type is None:
-                await send_error(send, stream.error or Error(500, "the request ended without a response"))
+                await send_error(send, stream.error or Error(500, "the request ended without a response"), errors)
             elif stream.has_ended and stream.error is None:
                 await send_whole(send, 200, data, stream.content_type)
             else:
-                await self._carry_stream(stream, stream.content_type, data, send)
+                await self._carry_stream(stream, stream.content_type, data, errors, send)
         finally:
             self._event_streams.discard(stream)
             hung_up.cancel()
 
-    async def _carry_stream(self, stream: Stream, content_type: str, data: bytes, send: Send) -> None:
+    async def _carry_stream(
+        self, stream: Stream, content_type: str, data: bytes, errors: ErrorShape, send: Send
+    ) -> None:
         headers = [
             (b"content-type", content_type.encode()),
             (b"cache-control", b"no-cache"),
@@ -57,14 +62,14 @@ class Relay:
                 await send({"type": "http.response.body", "body": data, "more_body": True})
             data = await stream.read()
             has_ended = stream.has_ended
-        ending = _last_words(stream.error, content_type) if stream.error else b""
+        ending = _error_ending(stream.error, errors, content_type) if stream.error else b""
         # A format with no way to say "error" gets a connection that is cut, so that it never looks complete.
         await send({"type": "http.response.body", "body": data + (ending or b""), "more_body": ending is None})
 
 
-def _last_words(error: Error, content_type: str) -> bytes | None:
+def _error_ending(error: Error, shape: ErrorShape, content_type: str) -> bytes | None:
     if error.data is not None:
         return error.data
     if content_type.startswith(_EVENT_STREAM):
-        return b"data: %b\n\n" % error_json(error)
-    return error_json(error) + b"\n" if content_type.startswith("application/jsonlines") else None
+        return shape.event % shape.body(error)
+    return shape.body(error) + b"\n" if content_type.startswith("application/jsonlines") else None

@@ -1,17 +1,15 @@
-"""The gateway's own small answers, and errors in OpenAI's shape."""
+"""The gateway's own small answers, and errors."""
 
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
 
-import msgspec
-
 from tailrace.ipc.client import Error
+from tailrace.ipc.routes import ErrorShape
 
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 
-_ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
 _EXTRA_HEADERS = {
     401: [(b"www-authenticate", b"Bearer")],
     429: [(b"retry-after", b"1")],
@@ -25,8 +23,8 @@ async def send_whole(send: Send, status: int, body: bytes, content_type: str = "
     await send({"type": "http.response.body", "body": body})
 
 
-async def send_error(send: Send, error: Error) -> None:
-    await send_whole(send, error.status, error.data or error_json(error))
+async def send_error(send: Send, error: Error, shape: ErrorShape) -> None:
+    await send_whole(send, error.status, error.data or shape.body(error))
 
 
 def with_header(send: Send, name: bytes, value: bytes) -> Send:
@@ -36,8 +34,3 @@ def with_header(send: Send, name: bytes, value: bytes) -> Send:
         return send(message)
 
     return send_with_header
-
-
-def error_json(error: Error) -> bytes:
-    kind = _ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "server_error")
-    return msgspec.json.encode({"error": {"message": error.message, "type": kind, "param": None, "code": error.status}})

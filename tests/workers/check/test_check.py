@@ -8,8 +8,8 @@ from tailrace.workers.check.parsers import check_parser
 from tailrace.workers.parsers.think import ThinkParser
 from tailrace.workers.parsers.tools import HermesParser, LlamaParser, MistralParser
 from tests.servers import TAILRACE
-from tests.workers.adapters.cases import ROOT
 from tests.workers.check import faulty
+from tests.workers.protocols.cases import ROOT
 
 HERE = Path(__file__).parent
 STUCK = """

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tailrace.plugins.parser import Content, Parser, ToolArguments
 from tailrace.workers.parsers.chain import ParserChain, Parsing
-from tailrace.workers.parsers.registry import choose_parser
+from tailrace.workers.parsers.dialects import choose_parser
 from tailrace.workers.parsers.think import ThinkParser
 from tailrace.workers.parsers.tools import ForcedCallParser, HermesParser, LlamaParser, MistralParser
 

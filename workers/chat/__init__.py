@@ -1,0 +1,1 @@
+"""From a conversation to a job, whichever protocol it came by."""

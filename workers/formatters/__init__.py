@@ -1,1 +1,0 @@
-"""The built-in response formats, written against the same class as those of users."""

@@ -1,0 +1,1 @@
+"""Users' FastDeploy data processors, run around OpenAI's routes."""

@@ -1,0 +1,87 @@
+"""A `GenerateRequest` as a job. Numbers without presence are 0 when unset, which stands for their neutral value."""
+
+import json
+from typing import Any
+
+from google.protobuf.message import DecodeError
+from smg_grpc_proto import vllm_engine_pb2 as pb
+
+from tailrace.ipc.generation import Grammar, Prompt, Sampling
+from tailrace.workers.job import Call, Context, Job
+from tailrace.workers.protocols.grpc.formatter import GrpcFormatter
+from tailrace.workers.protocols.grpc.kv_transfer import read_kv_transfer
+from tailrace.workers.protocols.grpc.tensors import read_images
+
+
+def read_request(call: Call, context: Context) -> Job:
+    """The body is `{"protobuf": bytes}`."""
+    try:
+        request = pb.GenerateRequest.FromString(call.body.pop("protobuf", None))
+    except (DecodeError, TypeError):
+        raise ValueError("the request is not a GenerateRequest") from None
+    if request.data_parallel_rank:
+        raise ValueError("data_parallel_rank must be 0: an engine is one replica")
+    params, kv_transfer = request.sampling_params, read_kv_transfer(request, context.settings)
+    sampling = _sampling(params)
+    return Job(
+        id=f"grpc-{call.key}",
+        prompts=[_prompt(request, context)],
+        prompt_texts=[None],
+        sampling=sampling,
+        formatter=GrpcFormatter(request.stream, sampling.logprobs, kv_transfer.answer),
+        stream=True,  # each choice's `complete` goes out as it finishes, streamed or not
+        n=params.n or 1,
+        stop=list(params.stop),
+        include_stop_str_in_output=params.include_stop_str_in_output,
+        skip_special_tokens=params.skip_special_tokens,
+        is_kv_producer=kv_transfer.answer is not None,
+        kv_producer=kv_transfer.producer,
+    )
+
+
+def _prompt(request: Any, context: Context) -> Prompt:
+    is_text = request.WhichOneof("input") == "text"
+    token_ids = context.encode_prompt(request.text) if is_text else list(request.tokenized.input_ids)
+    keep = _optional(request.sampling_params, "truncate_prompt_tokens")
+    if keep is not None:
+        if keep < -1 or keep == 0 or request.HasField("mm_inputs"):
+            raise ValueError("truncate_prompt_tokens must be -1 or at least 1, and cannot go with images")
+        token_ids = token_ids[-(context.model.max_model_len - 1 if keep == -1 else keep) :]
+    return read_images(request, token_ids, context)
+
+
+def _sampling(params: Any) -> Sampling:
+    temperature = _optional(params, "temperature")
+    return Sampling(
+        max_tokens=_optional(params, "max_tokens"),
+        min_tokens=params.min_tokens,
+        temperature=1.0 if temperature is None else temperature,
+        top_k=params.top_k if params.top_k < 2**31 else 0,  # -1, cast to unsigned
+        top_p=params.top_p or 1.0,
+        min_p=params.min_p,
+        repetition_penalty=params.repetition_penalty or 1.0,
+        presence_penalty=params.presence_penalty,
+        frequency_penalty=params.frequency_penalty,
+        logit_bias=dict(params.logit_bias),
+        seed=_optional(params, "seed"),
+        stop_token_ids=list(params.stop_token_ids),
+        ignore_eos=params.ignore_eos,
+        logprobs=_optional(params, "logprobs"),
+        prompt_logprobs=_optional(params, "prompt_logprobs"),
+        grammar=_grammar(params),
+    )
+
+
+def _grammar(params: Any) -> Grammar | None:
+    match kind := params.WhichOneof("constraint"):
+        case None:
+            return None
+        case "json_object":
+            return Grammar("json_schema", '{"type":"object"}') if params.json_object else None
+        case "choice":
+            return Grammar("choice", json.dumps(list(params.choice.choices)))
+    return Grammar(kind, getattr(params, kind))
+
+
+def _optional(message: Any, name: str) -> Any:
+    return getattr(message, name) if message.HasField(name) else None

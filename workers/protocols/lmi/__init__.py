@@ -1,0 +1,1 @@
+"""LMI's and TGI's routes and formats, and users' LMI formatter functions."""

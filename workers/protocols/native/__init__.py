@@ -1,0 +1,1 @@
+"""The `generate` route, which the Python API and plain ZeroMQ clients use."""

@@ -1,0 +1,181 @@
+"""The request fields that completions and chat share: OpenAI's, with vLLM's and FastDeploy's extras.
+
+A field that would change the result is honoured or refused. One that we have never heard of is ignored, as clients
+send many that only their own servers read.
+"""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from tailrace.ipc.generation import Grammar, Sampling
+from tailrace.plugins.formatter import Formatter
+from tailrace.workers.job import Call, Context, RefusalError
+from tailrace.workers.limits import MAX_STOP_LENGTH, MAX_STOPS
+from tailrace.workers.protocols.openai.formatter import Options
+from tailrace.workers.protocols.openai.structured_outputs import StructuredOutputs, requested_grammar
+
+Json = dict[str, Any]
+_Word = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
+
+# Each with the value that asks for nothing. Null, false, zero and empty values ask for nothing either.
+_UNSUPPORTED: Json = {
+    "length_penalty": 1,
+    "modalities": ["text"],
+    "truncation_side": "left",
+    "verbosity": "medium",
+    **dict.fromkeys(("allowed_token_ids", "audio", "chat_template", "function_call", "functions", "suffix")),
+    **dict.fromkeys(("guided_whitespace_pattern", "kv_transfer_params", "logits_processors", "mm_processor_kwargs")),
+    **dict.fromkeys(("no_repeat_ngram_size", "priority", "prompt_embeds", "use_beam_search", "web_search_options")),
+    **dict.fromkeys(("logprob_token_ids", "repetition_detection", "temp_scaled_logprobs", "top_p_normalized_logprobs")),
+}
+_PLACEHOLDERS = ("default", "dummy")  # the second is what huggingface_hub sends when it is given no model
+_SAMPLING = (
+    *("min_tokens", "temperature", "top_p", "min_p", "seed", "stop_token_ids", "ignore_eos"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class SharedFields(Struct, kw_only=True):
+    """Null means the same as leaving a field out."""
+
+    model: str | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    n: int | None = None
+    best_of: int | None = None
+    echo: bool | None = None
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[str | int, float] | None = None
+    bad_words: Annotated[list[_Word], Meta(max_length=MAX_STOPS // 2)] | None = None  # each has two spellings
+    bad_words_token_ids: list[Any] | None = None  # ids, or lists of ids
+    seed: int | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    add_special_tokens: bool | None = None
+    skip_special_tokens: bool | None = None
+    truncate_prompt_tokens: int | None = None
+    prompt_token_ids: list[Any] | None = None  # ids, or for completions lists of ids
+    prompt_logprobs: int | None = None
+    return_token_ids: bool | None = None
+    return_tokens_as_token_ids: bool | None = None
+    cache_salt: str | None = None
+    output_formatter: str | None = None
+    response_format: Json | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: Json | str | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+    structural_tag: Json | str | None = None
+
+    def grammar(self) -> Grammar | None:
+        guided = StructuredOutputs(
+            self.guided_json, self.guided_regex, self.guided_choice, self.guided_grammar, None, self.structural_tag
+        )
+        return requested_grammar(self.response_format, self.structured_outputs, guided)
+
+    def sampling(self, context: Context, **more: Any) -> Sampling:
+        return context.sampling(
+            **{name: getattr(self, name) for name in _SAMPLING},
+            top_k=0 if self.top_k == -1 else self.top_k,
+            logit_bias=self._logit_bias(),
+            banned=self._banned(context),
+            **more,
+        )
+
+    def truncated(self, token_ids: list[int], context: Context) -> list[int]:
+        """The last `truncate_prompt_tokens` ids; -1 keeps as many as leave room for an answer."""
+        if self.truncate_prompt_tokens is None:
+            return token_ids
+        if self.truncate_prompt_tokens < 1 and self.truncate_prompt_tokens != -1:
+            raise ValueError(f"truncate_prompt_tokens must be -1 or at least 1, not {self.truncate_prompt_tokens}")
+        room = max(1, context.model.max_model_len - max(1, self.max_tokens or 1))
+        keep = room if self.truncate_prompt_tokens == -1 else self.truncate_prompt_tokens
+        return token_ids[max(0, len(token_ids) - keep) :]
+
+    def options(self, **more: Any) -> Options:
+        streaming = self.stream_options or StreamOptions()
+        return Options(
+            include_usage=bool(streaming.include_usage),
+            continuous_usage=bool(streaming.include_usage and streaming.continuous_usage_stats),
+            prompt_logprobs=self.prompt_logprobs is not None,
+            token_ids=bool(self.return_token_ids),
+            tokens_as_ids=bool(self.return_tokens_as_token_ids),
+            skips_special_tokens=self.skip_special_tokens is not False,
+            **more,
+        )
+
+    def job_fields(self, context: Context, formatter: Formatter) -> Json:
+        """The arguments of `Job` that these fields settle."""
+        name = self.output_formatter
+        return {
+            "formatter": formatter if name is None else context.plugins.new_formatter(name),
+            "stream": bool(self.stream),
+            "model": model_name(self.model, context),
+            "n": self.num_choices,
+            "best_of": self.best_of,
+            "stop": [self.stop] if isinstance(self.stop, str) else self.stop or [],
+            "include_stop_str_in_output": bool(self.include_stop_str_in_output),
+            "skip_special_tokens": self.skip_special_tokens is not False,
+            "cache_salt": self.cache_salt,
+        }
+
+    @property
+    def num_choices(self) -> int:
+        return 1 if self.n is None else self.n
+
+    def _logit_bias(self) -> dict[int, float]:
+        try:
+            return {int(token_id): bias for token_id, bias in (self.logit_bias or {}).items()}
+        except ValueError:
+            raise ValueError("the keys of logit_bias must be token ids") from None
+
+    def _banned(self, context: Context) -> list[list[int]]:
+        given = [ids if isinstance(ids, list) else [ids] for ids in self.bad_words_token_ids or ()]
+        banned = [as_token_ids("bad_words_token_ids", ids) for ids in given]
+        for word in self.bad_words or ():
+            if not word.strip():
+                raise ValueError("bad_words has an empty word")
+            # A word is spelled with other tokens after a space.
+            spellings = (context.tokenizer.encode(space + word.lstrip(), False) for space in ("", " "))
+            banned += map(list, dict.fromkeys(map(tuple, spellings)))
+        return banned
+
+
+def refuse_unsupported(call: Call) -> None:
+    for name in _UNSUPPORTED.keys() & call.body.keys():
+        if call.body[name] and call.body[name] != _UNSUPPORTED[name]:
+            hint = "; the operator can set one with --chat-template" if name == "chat_template" else ""
+            raise ValueError(f"{name} is not supported{hint}")
+
+
+def model_name(asked: str | None, context: Context) -> str:
+    """Any name will do, unless the operator has said which ones clients must use."""
+    names = context.settings.model_names
+    if asked in names:
+        return asked
+    if context.settings.served_model_name and asked and asked not in _PLACEHOLDERS:
+        raise RefusalError(404, f"the model {asked[:200]!r} does not exist; this server has {', '.join(names)}")
+    return names[0]
+
+
+def as_token_ids(name: str, values: object) -> list[int]:
+    if not isinstance(values, list) or not set(map(type, values)) <= {int}:
+        raise ValueError(f"{name} must hold token ids, which are integers")
+    return values

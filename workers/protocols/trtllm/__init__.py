@@ -1,0 +1,1 @@
+"""Users' TensorRT-LLM post-processors, which the `generate` route runs."""

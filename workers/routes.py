@@ -1,0 +1,25 @@
+"""The workers' side of `tailrace.ipc.routes`: finding a route's handler, and checking at start-up that it can work."""
+
+import pkgutil
+from functools import cache
+
+from tailrace.ipc.routes import ROUTES
+from tailrace.workers.job import Context, Handler, RefusalError
+from tailrace.workers.protocols.lmi.invocations import check_lmi_settings
+from tailrace.workers.protocols.openai.chat import configured_parsers
+
+
+@cache
+def find_handler(route: str) -> Handler:
+    if route not in ROUTES:
+        raise RefusalError(404, f"no route is named {route[:100]!r}; there are {', '.join(sorted(ROUTES))}")
+    handler: Handler = pkgutil.resolve_name(f"tailrace.workers.protocols.{ROUTES[route].handler}")
+    return handler
+
+
+def check_settings(context: Context) -> None:
+    """Fails the launch, and not the first request, if a setting cannot be honoured or a plugin cannot be built."""
+    check_lmi_settings(context)
+    configured_parsers(context)
+    for prepare in context.plugins.preparations:
+        prepare(context)
