@@ -9,8 +9,6 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-Folder = str | Path
-
 # All that it takes to turn a request into token ids and back, as patterns: no weights.
 TEXT_FILES = (
     *("config.json", "generation_config.json", "*processor_config.json"),
@@ -19,12 +17,12 @@ TEXT_FILES = (
 )
 
 
-def read_json(folder: Folder, name: str) -> dict[str, Any]:
+def read_json(folder: str | Path, name: str) -> dict[str, Any]:
     """Empty if there is no such file, since all but config.json are optional."""
     return _read_object(path) if (path := Path(folder, name)).exists() else {}
 
 
-def read_config(folder: Folder) -> dict[str, Any]:
+def read_config(folder: str | Path) -> dict[str, Any]:
     return _read_object(Path(folder, "config.json"))
 
 
@@ -33,22 +31,22 @@ def text_config(config: dict[str, Any]) -> dict[str, Any]:
     return config | (config.get("text_config") or {})
 
 
-def image_processor_config(folder: Folder) -> dict[str, Any]:
+def image_processor_config(folder: str | Path) -> dict[str, Any]:
     """transformers 5 saves it inside the processor's file, and earlier versions in a file of its own."""
     inner: dict[str, Any] | None = read_json(folder, "processor_config.json").get("image_processor")
     return inner or read_json(folder, "preprocessor_config.json")
 
 
-def config_digest(folder: Folder, salt: bytes = b"") -> bytes:
+def config_digest(folder: str | Path, salt: bytes = b"") -> bytes:
     """By this, hosts and engines tell that they have the same model."""
     return sha256(Path(folder, "config.json").read_bytes() + salt).digest()
 
 
-def find_files(folder: Folder, patterns: Iterable[str]) -> list[Path]:
+def find_files(folder: str | Path, patterns: Iterable[str]) -> list[Path]:
     return sorted({path for pattern in patterns for path in Path(folder).glob(pattern) if path.is_file()})
 
 
-def weight_files(folder: Folder) -> list[Path]:
+def weight_files(folder: str | Path) -> list[Path]:
     single, index = Path(folder, "model.safetensors"), Path(folder, "model.safetensors.index.json")
     if single.exists():
         return [single]
