@@ -86,12 +86,10 @@ class Reply:
 
 
 @dataclass(kw_only=True)
-class Job:
-    """A request in the one form that the worker runs, whatever the format. `workers.limits` checks every one."""
+class JobOptions:
+    """What a request asks for, apart from its prompts."""
 
     id: str
-    prompts: list[Prompt]
-    prompt_texts: list[str | None]
     sampling: Sampling
     formatter: Formatter
     stream: bool
@@ -101,19 +99,27 @@ class Job:
     stop: list[str] = field(default_factory=list)
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
-    kept_special_tokens: tuple[str, ...] = ()  # shown even so: a parser's markers
     cache_salt: str | None = None
-    is_kv_producer: bool = False  # as in `Submit`
-    kv_producer: str | None = None
-    # Given a choice's index, a function that takes reasoning and tool calls out of each of its deltas, in place.
-    new_parser: Callable[[int], Callable[[Delta], None]] | None = None
     # How this format reports a status and message before its response has begun.
     describe_error: Callable[[int, str], Error] = Error
-    runs_user_code: bool = False  # in its parsers, or behind a formatter of ours; a user's own formatter is noticed
 
     @property
     def num_samples(self) -> int:
         return self.n if self.best_of is None else self.best_of
+
+
+@dataclass(kw_only=True)
+class Job(JobOptions):
+    """A request in the one form that the worker runs, whatever the protocol. `workers.limits` checks every one."""
+
+    prompts: list[Prompt]
+    prompt_texts: list[str | None]
+    kept_special_tokens: tuple[str, ...] = ()  # a parser's markers, which `skip_special_tokens` must not remove
+    is_kv_producer: bool = False  # as in `Submit`
+    kv_producer: str | None = None
+    # Given a choice's index, a function that takes reasoning and tool calls out of each of its deltas, in place.
+    new_parser: Callable[[int], Callable[[Delta], None]] | None = None
+    runs_user_code: bool = False  # in its parsers, or behind a formatter of ours; a user's own formatter is noticed
 
 
 Handler = Callable[[Call, Context], Job | Reply]

@@ -22,14 +22,20 @@ class Plugins:
         self.preparations: list[Callable[..., object]] = []  # given the `Context` once, before the first request
         self.adopted: defaultdict[str, dict[str, Any]] = defaultdict(dict)  # by an adapter's own kind, and name
         self.registered: dict[str, Any] = {}  # by the engine's owner, through the Python API
+        self._user_code: dict[int, Any] = {}  # every class and function that was loaded or registered, by id
+
+    def is_user_code(self, thing: object) -> bool:
+        """A request that runs such code is blamed if its worker dies meanwhile."""
+        return id(thing) in self._user_code
 
     def register(self, order: Register) -> str | None:
         """Imports what the engine's owner names. Returns why that failed, if it did."""
         sys.path += [path for path in order.paths if path not in sys.path]
         try:
-            self.registered[order.name] = pkgutil.resolve_name(order.target)
+            thing = pkgutil.resolve_name(order.target)
         except (Exception, SystemExit) as error:
             return describe_import_error(error)
+        self.registered[order.name] = self._user_code[id(thing)] = thing
         return None
 
     def new_formatter(self, name: str) -> Formatter:

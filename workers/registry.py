@@ -30,17 +30,13 @@ _ADOPTERS = (fastdeploy.adopt, lmi.adopt, trtllm.adopt)
 class Registry(Plugins):
     """Fills the tables of `Plugins` with what the operator names."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._added: dict[int, Any] = {}  # by id
-
     def add(self, thing: Any) -> bool:
         """False if this is no kind of plugin."""
         if isinstance(thing, ModuleType):
             return sum(map(self.add, _members(thing))) > 0
-        if id(thing) not in self._added and self._add_new(thing):  # two plugins may import the same class
-            self._added[id(thing)] = thing
-        return id(thing) in self._added
+        if not self.is_user_code(thing) and self._add_new(thing):  # two plugins may import the same class
+            self._user_code[id(thing)] = thing
+        return self.is_user_code(thing)
 
     def _add_new(self, thing: Any) -> bool:
         if any(adopt(thing, self) for adopt in _ADOPTERS):

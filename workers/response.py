@@ -41,8 +41,8 @@ class Response:
         self._note = note
         self._end = partial(end, self._id)
         self._flush_soon = flush_soon
-        is_ours = type(job.formatter).__module__.startswith("tailrace.workers.") and not job.runs_user_code
-        self._suspect = NOBODY if is_ours else self._id
+        runs_user_code = job.runs_user_code or context.plugins.is_user_code(type(job.formatter))
+        self._suspect = self._id if runs_user_code else NOBODY  # who is blamed if the worker dies during `take`
         stop_choice = partial(_stop_choice, outbox, self._id)
         self._transcript = Transcript(job, call, context, stop_choice)
         self._num_events = 0

@@ -4,9 +4,9 @@ import pkgutil
 from functools import cache
 
 from tailrace.ipc.routes import ROUTES
+from tailrace.workers.chat.builder import configured_dialects
 from tailrace.workers.job import Context, Handler, RefusalError
 from tailrace.workers.protocols.lmi.invocations import check_lmi_settings
-from tailrace.workers.protocols.openai.chat import configured_parsers
 
 
 @cache
@@ -20,6 +20,6 @@ def find_handler(route: str) -> Handler:
 def check_settings(context: Context) -> None:
     """Fails the launch, and not the first request, if a setting cannot be honoured or a plugin cannot be built."""
     check_lmi_settings(context)
-    configured_parsers(context)
+    configured_dialects(context)
     for prepare in context.plugins.preparations:
         prepare(context)

@@ -27,7 +27,7 @@ class LLM(Calls):
         **settings: Any,
     ) -> None:
         """`settings` are TensorRT-LLM's arguments, or the flags of `tailrace serve` with underscores."""
-        if getattr(sys.modules["__main__"].__spec__, "name", None) == "tailrace.workers.__main__":
+        if _is_worker_process():
             raise EngineError("it builds an LLM when it is imported")
         if not isinstance(stream_interval, int) or stream_interval < 1:
             raise ValueError(f"stream_interval must be at least 1, not {stream_interval!r}")
@@ -70,6 +70,11 @@ class LLM(Calls):
         if error := self._outcomes[target]:
             raise UnreachableError(f"they could not import {target}: {error}")
         return target
+
+
+def _is_worker_process() -> bool:
+    """A worker imports the module of each post-processor. If that built an `LLM`, engines would start without end."""
+    return getattr(sys.modules["__main__"].__spec__, "name", None) == "tailrace.workers.__main__"
 
 
 def _import_path(thing: Any) -> str:

@@ -39,8 +39,7 @@ def place(
     try:
         fields = _plain_fields(args)
         name = label if BUILT_IN.get(label) is function else register(function)
-        is_ours = type(args).__module__ == trtllm.__name__
-        args_class = type(args).__name__ if is_ours else register(type(args))
+        args_class = type(args).__name__ if type(args) in trtllm.BUILT_IN_ARGS else register(type(args))
     except UnreachableError as reason:
         if inspect.iscoroutinefunction(function):
             raise ValueError(f"{label} is async, so it must run in the workers, but {reason}") from None

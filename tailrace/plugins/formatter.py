@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal, Protocol
 from msgspec import Struct
 
 from tailrace.ipc.generation import Logprob
+from tailrace.plugins.parser import Content, Reasoning
 
 FinishReason = Literal["stop", "length"]
 Written = str | bytes | None
@@ -28,6 +29,9 @@ class ToolCallDelta(Struct, frozen=True):
     arguments: str = ""
     id: str | None = None
     name: str | None = None
+
+
+DeltaPart = Reasoning | Content | ToolCallDelta
 
 
 class Usage(Struct, frozen=True):
@@ -55,6 +59,15 @@ class Delta(Struct, gc=False):
     tool_calls: tuple[ToolCallDelta, ...] = ()
     prompt_tokens: list[Token] | None = None  # on a choice's first delta, if the request asked for prompt logprobs
     cached_tokens: int = 0  # on a choice's first delta: the tokens of its prompt that the prefix cache held
+    _parts: tuple[DeltaPart, ...] = ()  # set by the parsers, and only where there are several
+
+    @property
+    def parts(self) -> tuple[DeltaPart, ...]:
+        """`reasoning`, `text` and `tool_calls` in the order that the model wrote them. No text among them is empty."""
+        if self._parts:
+            return self._parts
+        reasoning = (Reasoning(self.reasoning),) if self.reasoning else ()
+        return (*reasoning, Content(self.text), *self.tool_calls) if self.text else (*reasoning, *self.tool_calls)
 
     @property
     def tokens(self) -> list[Token]:

@@ -76,6 +76,9 @@ class PostprocParams:
     postproc_args: PostprocArgs | None = None
 
 
+BUILT_IN_ARGS = (PostprocArgs, ChatPostprocArgs, CompletionPostprocArgs)
+
+
 class LazyTokenizer:
     """Stands for the transformers tokenizer, which takes seconds to load: only a post-processor that uses it waits."""
 

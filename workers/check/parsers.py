@@ -9,7 +9,7 @@ from contextlib import suppress
 from tailrace.plugins.parser import Parser
 from tailrace.workers.check.order import Announce, FaultError, difference
 from tailrace.workers.check.streams import splits
-from tailrace.workers.parsers.chain import ParserChain, Parsing
+from tailrace.workers.parsers.chain import ParserChain, Parsing, parse_text
 
 _PLAIN = "Owls 🦉 hunt at dusk"
 _CALL = '{"name": "find", "arguments": {"what": "an \\"owl\\" } 🦉", "count": 2}}'
@@ -63,7 +63,7 @@ def _parse(parser: type[Parser], pieces: list[str], announce: Announce) -> dict[
     try:
         chain = ParserChain(Parsing([parser], "Where do owls hunt?\n", _TOOLS), "check")
         for number, piece in enumerate(pieces, 1):
-            content, reasoning, calls = chain.feed(piece, is_last=number == len(pieces))
+            content, reasoning, calls = parse_text(chain.parse, piece, is_last=number == len(pieces))
             parsed["content"] += content
             parsed["reasoning"] += reasoning
             for call in calls:

@@ -16,7 +16,14 @@ Reading = Generator[None, None, T]  # yields to wait for more text
 _SPACES = re.compile(r"\s*")
 
 
+def prompt_opens(prompt: str, opening: str) -> bool:
+    """Whether the chat template has already written the tag that opens the reasoning."""
+    return prompt.rstrip().endswith(opening)
+
+
 class Reader(Parser):
+    """A subclass writes `read`, out of the steps below. Those that can wait for text are called with `yield from`."""
+
     def __init__(self) -> None:
         self.text = ""
         self.at = 0

@@ -5,8 +5,10 @@ from pathlib import Path
 import pytest
 
 from tailrace.workers.check.parsers import check_parser
-from tailrace.workers.parsers.think import ThinkParser
-from tailrace.workers.parsers.tools import HermesParser, LlamaParser, MistralParser
+from tailrace.workers.parsers.dialects.hermes import HermesParser
+from tailrace.workers.parsers.dialects.llama import LlamaParser
+from tailrace.workers.parsers.dialects.mistral import MistralParser
+from tailrace.workers.parsers.dialects.think import ThinkParser
 from tests.servers import TAILRACE
 from tests.workers.check import faulty
 from tests.workers.protocols.cases import ROOT

@@ -6,10 +6,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tailrace.plugins.parser import Content, Parser, ToolArguments
-from tailrace.workers.parsers.chain import ParserChain, Parsing
-from tailrace.workers.parsers.dialects import choose_parser
-from tailrace.workers.parsers.think import ThinkParser
-from tailrace.workers.parsers.tools import ForcedCallParser, HermesParser, LlamaParser, MistralParser
+from tailrace.workers.parsers.chain import ParserChain, Parsing, parse_text
+from tailrace.workers.parsers.dialects import choose_dialect
+from tailrace.workers.parsers.dialects.hermes import HermesParser
+from tailrace.workers.parsers.dialects.llama import LlamaParser
+from tailrace.workers.parsers.dialects.mistral import MistralParser
+from tailrace.workers.parsers.dialects.think import ThinkParser
+from tailrace.workers.parsers.forced_calls import ForcedCallParser
 
 quick = settings(derandomize=True, deadline=None, max_examples=120)
 TOOLS = [{"type": "function", "function": {"name": name}} for name in ("water", "rest")]
@@ -20,7 +23,8 @@ WATER = ("water", '{"bed": 1}')
 def parse(parsers, pieces, prompt="", max_calls=None):
     chain = ParserChain(Parsing(parsers, prompt, TOOLS, max_calls), "request/0")
     content, reasoning, calls, ids = "", "", [], set()
-    for text, thought, deltas in [*map(chain.feed, pieces), chain.feed("", is_last=True)]:
+    for piece, is_last in [*((piece, False) for piece in pieces), ("", True)]:
+        text, thought, deltas = parse_text(chain.parse, piece, is_last)
         content, reasoning = content + text, reasoning + thought
         for delta in deltas:
             if delta.name is not None:
@@ -198,13 +202,13 @@ def test_call_markup_inside_reasoning_is_reasoning():
     ],
 )
 def test_the_name_or_else_the_template_picks_the_parser(kind, name, template, parser):
-    assert choose_parser(kind, name, template) is parser
+    assert getattr(choose_dialect(kind, name, template), "reader", None) is parser
 
 
 def test_a_plugin_is_picked_by_name_and_kind():
     class Mine(Parser):
         name, kind = "my-tools", "tool"
 
-    assert choose_parser("tool", "my-tools", None, [Mine]) is Mine
+    assert choose_dialect("tool", "my-tools", None, [Mine]).reader is Mine
     with pytest.raises(ValueError, match=r"no reasoning parser named 'my-tools'; choose from .*think"):
-        choose_parser("reasoning", "my-tools", None, [Mine])
+        choose_dialect("reasoning", "my-tools", None, [Mine])

@@ -14,6 +14,7 @@ import msgspec
 
 from tailrace.plugins.fastdeploy import DataProcessor
 from tailrace.workers.chat.conversation import Conversation
+from tailrace.workers.chat.template import render
 from tailrace.workers.job import Call, Context, Job
 from tailrace.workers.limits import check_choices
 from tailrace.workers.plugins import Plugins
@@ -85,9 +86,7 @@ class Adapter:
             raise ValueError(f"{self.kind.__name__} could not be built: {type(error).__name__}: {error}") from error
 
     def render(self, request: Json) -> str:
-        call = Call.__new__(Call)  # a template reads no more of it than this
-        call.body, call.created = request, int(request.get("arrival_time", 0))
-        return call.read(Conversation).render(call, self._context)
+        return render(msgspec.convert(request, Conversation), int(request.get("arrival_time", 0)), self._context)
 
     async def process(self, call: Call, context: Context) -> None:
         if call.route not in (_CHAT, _COMPLETIONS):
@@ -164,9 +163,7 @@ def _as_body(requests: list[Json], route: str, context: Context) -> Json:
     body = requests[0] | _stop_fields(requests[0], context)
     token_ids = [_plain(request.get("prompt_token_ids")) for request in requests]
     if route == _CHAT:
-        contents = [message.content for message in msgspec.convert(body, Conversation).messages]
-        parts = [part for content in contents if isinstance(content, list) for part in content]
-        if token_ids[0] and any(part.type == "image_url" for part in parts):
+        if msgspec.convert(body, Conversation).has_images and token_ids[0]:
             raise ValueError("images cannot be used with a data processor that sets prompt_token_ids")
         return body | {"prompt_token_ids": token_ids[0]}
     prompts = [ids or request.get("prompt") for ids, request in zip(token_ids, requests, strict=True)]

@@ -4,7 +4,7 @@ It is called for one token at a time whatever the size of the step, so that its 
 """
 
 import hashlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from tailrace.plugins.fastdeploy import DataProcessor, Progress
 from tailrace.plugins.formatter import Delta, ToolCallDelta, Written
 from tailrace.workers.job import Job
+from tailrace.workers.parsers.chain import parse_text
 from tailrace.workers.protocols.calling import Calls, Fields, Wrapper, accepts, drive, keyword_filter, token_by_token
 
 Json = dict[str, Any]
@@ -47,7 +48,7 @@ class ProcessedFormatter(Wrapper):
             if is_chat:
                 keywords |= {"request": Fields(request), "prompt_tokens": job.prompt_texts[0]}
                 keywords["enable_thinking"] = request.get("enable_thinking", True)
-            parse = partial(_parse, job.new_parser(index)) if job.new_parser else None
+            parse = partial(parse_text, job.new_parser(index)) if job.new_parser else None
             self._choices.append(_Choice(request_id, taken(**keywords), Progress(parse=parse)))
 
     def format(self, delta: Delta) -> Written | Awaitable[Written]:
@@ -98,12 +99,6 @@ class ProcessedFormatter(Wrapper):
                 "reasoning_content": None,
             },
         }
-
-
-def _parse(parser: Callable[[Delta], None], text: str, is_last: bool) -> Said:
-    delta = Delta(0, text, [], [], None, finish_reason="stop" if is_last else None)  # type: ignore[arg-type]
-    parser(delta)
-    return delta.text, delta.reasoning, delta.tool_calls
 
 
 def _read(response: Json, choice: _Choice, is_last: bool) -> Said:

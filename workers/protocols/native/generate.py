@@ -15,9 +15,10 @@ from tailrace.plugins.formatter import Formatter
 from tailrace.workers.chat.conversation import Conversation
 from tailrace.workers.job import Call, Context, Job
 from tailrace.workers.protocols.native.formatter import NativeFormatter
+from tailrace.workers.protocols.native.post_processor_formatter import PostProcessorFormatter
 from tailrace.workers.protocols.openai.chat import ChatRequest, chat
 from tailrace.workers.protocols.openai.completions import CompletionRequest, completions
-from tailrace.workers.protocols.trtllm.adapter import attach_post_processor
+from tailrace.workers.protocols.trtllm.adapter import bind_post_processor
 
 Json = dict[str, Any]
 
@@ -59,8 +60,8 @@ def generate(call: Call, context: Context) -> Job:
         return job
     is_live = asked.stream and job.num_samples == job.n
     native = job.formatter = NativeFormatter(asked.stream_interval if is_live else math.inf, asked.logprobs is not None)
-    if asked.post_processor is not None:
-        attach_post_processor(job, native, asked.post_processor, call, context)
+    if asked.post_processor is not None and (bound := bind_post_processor(asked.post_processor, job, call, context)):
+        job.formatter = PostProcessorFormatter(native, *bound)
     return job
 
 

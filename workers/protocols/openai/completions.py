@@ -62,8 +62,8 @@ def completions(call: Call, context: Context) -> Job:
 
 def _read_prompt(prompt: str | list[int], asked: CompletionRequest, context: Context) -> tuple[list[int], str | None]:
     """The ids, and the text if they still stand for all of it."""
-    if not isinstance(prompt, str):
-        return asked.truncated(prompt, context), None
-    whole = context.encode_prompt(prompt, asked.add_special_tokens is not False)
-    kept = asked.truncated(whole, context)
-    return kept, prompt if len(kept) == len(whole) else None
+    whole = context.encode_prompt(prompt, asked.add_special_tokens is not False) if isinstance(prompt, str) else prompt
+    limit = asked.max_prompt_tokens(context)
+    if limit is not None and len(whole) > limit:
+        return whole[-limit:], None
+    return whole, prompt if isinstance(prompt, str) else None

@@ -99,15 +99,13 @@ class SharedFields(Struct, kw_only=True):
             **more,
         )
 
-    def truncated(self, token_ids: list[int], context: Context) -> list[int]:
-        """The last `truncate_prompt_tokens` ids; -1 keeps as many as leave room for an answer."""
-        if self.truncate_prompt_tokens is None:
-            return token_ids
-        if self.truncate_prompt_tokens < 1 and self.truncate_prompt_tokens != -1:
+    def max_prompt_tokens(self, context: Context) -> int | None:
+        """`truncate_prompt_tokens`, where -1 stands for as many as leave room for an answer."""
+        if self.truncate_prompt_tokens == -1:
+            return max(1, context.model.max_model_len - max(1, self.max_tokens or 1))
+        if self.truncate_prompt_tokens is not None and self.truncate_prompt_tokens < 1:
             raise ValueError(f"truncate_prompt_tokens must be -1 or at least 1, not {self.truncate_prompt_tokens}")
-        room = max(1, context.model.max_model_len - max(1, self.max_tokens or 1))
-        keep = room if self.truncate_prompt_tokens == -1 else self.truncate_prompt_tokens
-        return token_ids[max(0, len(token_ids) - keep) :]
+        return self.truncate_prompt_tokens
 
     def options(self, **more: Any) -> Options:
         streaming = self.stream_options or StreamOptions()
@@ -122,7 +120,7 @@ class SharedFields(Struct, kw_only=True):
         )
 
     def job_fields(self, context: Context, formatter: Formatter) -> Json:
-        """The arguments of `Job` that these fields settle."""
+        """The `JobOptions` that these fields settle."""
         name = self.output_formatter
         return {
             "formatter": formatter if name is None else context.plugins.new_formatter(name),

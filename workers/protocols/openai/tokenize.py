@@ -4,6 +4,7 @@ import msgspec
 from msgspec import Struct
 
 from tailrace.workers.chat.conversation import Conversation
+from tailrace.workers.chat.template import prompt_with_images, render
 from tailrace.workers.job import Call, Context, Reply
 from tailrace.workers.limits import check_token_ids
 from tailrace.workers.protocols.openai.fields import model_name, refuse_unsupported
@@ -34,8 +35,8 @@ def tokenize(call: Call, context: Context) -> Reply:
         token_ids = _encode(asked.prompt, context, asked.add_special_tokens is not False)
     else:
         conversation, add_special_tokens = call.read(Conversation), bool(asked.add_special_tokens)
-        text = conversation.render(call, context)
-        prompt = conversation.with_images(text, context, add_special_tokens)
+        text = render(conversation, call.created, context)
+        prompt = prompt_with_images(conversation, text, context, add_special_tokens)
         token_ids = prompt.token_ids if prompt else _encode(text, context, add_special_tokens)
     pieces = list(map(context.tokenizer.piece, token_ids)) if asked.return_token_strs else None
     answer = {"count": len(token_ids), "max_model_len": context.model.max_model_len}

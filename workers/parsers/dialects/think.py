@@ -5,17 +5,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tailrace.plugins.parser import Reasoning
-from tailrace.workers.parsers.reader import Reader, Reading
+from tailrace.workers.parsers.dialect import Dialect
+from tailrace.workers.parsers.reader import Reader, Reading, prompt_opens
 
 _LINE_BREAKS = re.compile(r"\n*")  # after either tag they are layout, which the chat template puts back
 
 
-def prompt_opens(prompt: str, opening: str) -> bool:
-    return prompt.rstrip().endswith(opening)
-
-
 class ThinkParser(Reader):
-    name = "think"
     kind = "reasoning"
     markers = ("<think>", "</think>")
 
@@ -36,3 +32,11 @@ class ThinkParser(Reader):
     def _drop_layout(self) -> Reading[None]:
         yield from self.span(_LINE_BREAKS)
         self.held.clear()
+
+
+THINK = Dialect(
+    names=("think", "deepseek_r1", "deepseek_v3", "qwen3", "glm45"),
+    reader=ThinkParser,
+    fits_template=lambda template: "<think>" in template or "</think>" in template,
+    reasoning_tags=("<think>", "</think>"),
+)
