@@ -8,6 +8,7 @@ import zipfile
 from contextlib import ExitStack
 from pathlib import Path
 
+import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from smg_grpc_proto import vllm_engine_pb2 as pb
@@ -190,8 +191,15 @@ def test_a_stream_outlives_its_worker(idle):
 def test_the_death_of_the_grpc_process_ends_its_streams_and_another_takes_its_port(idle):
     stream = idle.generate(endless())
     next(stream)
-    os.kill(idle.pids("gateway")[-1], signal.SIGKILL)
+    states, old = [], idle.pids("gateway")
+    idle.channel.subscribe(states.append)
+    os.kill(old[-1], signal.SIGKILL)
     assert failure(lambda: list(stream))[0] == "UNAVAILABLE"
+    # gRPC's client fails the open streams before it drops the dead connection. A call made in between is written to
+    # that connection, and fails despite `wait_for_ready`.
+    wait_for(lambda: set(states) - {grpc.ChannelConnectivity.READY})
+    idle.channel.unsubscribe(states.append)
+    wait_for(lambda: set(idle.pids("gateway")) - set(old))
     (response,) = idle.stub.Generate(request(seed=0), wait_for_ready=True, timeout=SECONDS)
     assert response.complete.output_ids == FIRST
 
