@@ -1,14 +1,47 @@
-"""Every setting of an engine, defined once. Flags, variables, files and `LLM` arguments are made from this record."""
+"""Every setting of an engine, declared once.
 
-from typing import Annotated, Any, Literal
+A new setting is one field of `Settings`. Its flag, variable, key in a file, `LLM` argument and line of `--help` are all
+made from its type and its `About`. A rule that involves two settings goes in `check`.
+"""
 
-from msgspec import Meta, Struct, field
+from collections.abc import Mapping
+from enum import Flag, auto
+from typing import Annotated, Literal, NamedTuple, Self, get_type_hints
+
+from msgspec import Meta, Struct, structs
 
 TOKENS_PER_BLOCK = 16
 
 
-def _about(group: str, description: str, **bounds: Any) -> Meta:
-    return Meta(title=group, description=description, **bounds)
+class Scope(Flag):
+    """Who takes a setting."""
+
+    SERVE = auto()  # `tailrace serve`
+    OFFLINE = auto()  # `generate`, `chat` and `batch`, when they start an engine of their own
+    CLIENT = auto()  # the same commands, when they are given the address of a running server
+    LLM = auto()  # the Python class
+    ENGINE = SERVE | OFFLINE | LLM
+    ALL = ENGINE | CLIENT
+
+
+class About(NamedTuple):
+    """All that there is to know of a setting besides its type and default."""
+
+    group: str  # its heading in --help
+    help: str
+    scope: Scope = Scope.ENGINE
+    # In an engine of several hosts, a host that was given another value than the first is turned away ("agree"),
+    # takes the first host's value ("first"), or keeps its own ("own").
+    hosts: Literal["agree", "first", "own"] = "agree"
+    is_secret: bool = False  # never shown in an error, put on a command line, or sent to another host
+    short_flag: str | None = None
+    takes_many_words: bool = False  # `--flag a b`, as in vLLM; other lists take one word a flag
+    # What vLLM, LMI, TensorRT-LLM and FastDeploy call it:
+    aliases: tuple[str, ...] = ()  # in flags, variables and files
+    llm_aliases: tuple[str, ...] = ()  # among the arguments of `LLM`
+    lmi_variable: str | None = None  # a variable without LMI's OPTION_ prefix, which stands for the first alias
+    switches: Mapping[str, Mapping[bool, object]] = {}  # their on/off flags, with our value for each position
+    value_aliases: Mapping[str, object] = {}  # their spellings of our values
 
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
@@ -16,106 +49,258 @@ Index = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
 Seed = Annotated[int, Meta(ge=0, le=2**62)]
 Seconds = Annotated[float, Meta(gt=0, le=1e9)]
+_DTYPE_ALIASES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
 
 
 class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    model: Annotated[str, _about("model", "a name on the Hugging Face hub, or a folder")]
-    revision: Annotated[str | None, _about("model", "the branch, tag or commit on the hub")] = None
-    download_dir: Annotated[str | None, _about("model", "keep downloads here (default: the hub's cache)")] = None
-    tokenizer: Annotated[str | None, _about("model", "take the tokenizer from this name or folder")] = None
-    served_model_name: Annotated[list[str], _about("model", "the names that clients see (default: MODEL)")] = field(
-        default_factory=list
-    )
-    chat_template: Annotated[str | None, _about("model", "a Jinja template, or a file that holds one")] = None
-    max_model_len: Annotated[Count | None, _about("model", "tokens of context (default: the model's)")] = None
-    dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], _about("model", "type of the weights")] = "auto"
-    quantization: Annotated[Literal["int8"] | None, _about("model", "quantize the weights while loading")] = None
-    load_format: Annotated[Literal["auto", "safetensors", "dummy"], _about("model", "dummy: random weights")] = "auto"
-    trust_remote_code: Annotated[bool, _about("model", "allow Python code from the model's folder to run")] = False
+    """What the operator asked for. The launcher sends the same record to every process."""
+
+    model: Annotated[
+        str,
+        About(
+            "model",
+            "a name on the Hugging Face hub, or a folder",
+            Scope.ALL,
+            hosts="own",
+            aliases=("model_id",),
+            lmi_variable="HF_MODEL_ID",
+        ),
+    ]
+    revision: Annotated[str | None, About("model", "the branch, tag or commit on the hub")] = None
+    download_dir: Annotated[
+        str | None, About("model", "keep downloads here (default: the hub's cache)", hosts="first")
+    ] = None
+    tokenizer: Annotated[str | None, About("model", "take the tokenizer from this name or folder", hosts="own")] = None
+    served_model_name: Annotated[
+        list[str], About("model", "the names that clients see (default: MODEL)", takes_many_words=True)
+    ] = []
+    chat_template: Annotated[
+        str | None, About("model", "a Jinja template, or a file that holds one", hosts="first")
+    ] = None
+    max_model_len: Annotated[
+        Count | None,
+        About(
+            "model",
+            "tokens of context (default: the model's)",
+            aliases=("max_seq_len",),
+            llm_aliases=("max_seq_len",),
+            value_aliases={"auto": None, "-1": None},
+        ),
+    ] = None
+    dtype: Annotated[
+        Literal["auto", "bfloat16", "float16", "float32"],
+        About("model", "type of the weights", value_aliases=_DTYPE_ALIASES),
+    ] = "auto"
+    quantization: Annotated[
+        Literal["int8"] | None,
+        About(
+            "model",
+            "quantize the weights while loading",
+            short_flag="-q",
+            aliases=("quantize",),
+            value_aliases={"none": None},
+        ),
+    ] = None
+    load_format: Annotated[Literal["auto", "safetensors", "dummy"], About("model", "dummy: random weights")] = "auto"
+    trust_remote_code: Annotated[bool, About("model", "allow Python code from the model's folder to run")] = False
     generation_config: Annotated[
-        Literal["auto", "vllm"], _about("model", "sampling defaults: the model's (auto) or neutral ones (vllm)")
+        Literal["auto", "vllm"], About("model", "sampling defaults: the model's (auto) or neutral ones (vllm)")
     ] = "auto"
 
-    device: Annotated[Literal["auto", "cpu", "cuda"], _about("compute", "where the ranks run")] = "auto"
-    backend: Annotated[Literal["auto", "plain", "cpu", "cuda"], _about("compute", "kernels; plain is torch")] = "auto"
-    tensor_parallel_size: Annotated[int, _about("compute", "ranks that share the model", ge=1, le=1024)] = 1
-    num_threads: Annotated[Count | None, _about("compute", "threads a rank (default: a share of the cores)")] = None
-    gpu_memory_utilization: Annotated[float, _about("compute", "share of each GPU's memory to use", gt=0, le=1)] = 0.9
-    enforce_eager: Annotated[bool, _about("compute", "do not capture CUDA graphs")] = False
+    device: Annotated[Literal["auto", "cpu", "cuda"], About("compute", "where the ranks run")] = "auto"
+    backend: Annotated[Literal["auto", "plain", "cpu", "cuda"], About("compute", "kernels; plain is torch")] = "auto"
+    tensor_parallel_size: Annotated[
+        int,
+        Meta(ge=1, le=1024),
+        About(
+            "compute",
+            "ranks that share the model",
+            short_flag="-tp",
+            aliases=("tensor_parallel_degree", "tp_size"),
+            lmi_variable="TENSOR_PARALLEL_DEGREE",
+        ),
+    ] = 1
+    num_threads: Annotated[
+        Count | None, About("compute", "threads a rank (default: a share of the cores)", hosts="own")
+    ] = None
+    gpu_memory_utilization: Annotated[
+        float, Meta(gt=0, le=1), About("compute", "share of each GPU's memory to use")
+    ] = 0.9
+    enforce_eager: Annotated[bool, About("compute", "do not capture CUDA graphs")] = False
     logprobs_mode: Annotated[
         Literal["raw_logprobs", "processed_logprobs"],
-        _about("compute", "the model's own logprobs, or those after the sampling settings"),
+        About("compute", "the model's own logprobs, or those after the sampling settings"),
     ] = "raw_logprobs"
-    speculative: Annotated[str | None, _about("compute", "draft tokens with `ngram`, or with this smaller model")] = (
-        None
-    )
+    speculative: Annotated[
+        str | None,
+        About(
+            "compute",
+            "draft tokens with `ngram`, or with this smaller model",
+            hosts="first",
+            aliases=("speculative_config",),
+        ),
+    ] = None
 
-    max_num_seqs: Annotated[Count, _about("scheduling", "sequences that run at once")] = 256
+    max_num_seqs: Annotated[
+        Count,
+        About(
+            "scheduling",
+            "sequences that run at once",
+            aliases=("max_rolling_batch_size", "max_batch_size"),
+            llm_aliases=("max_batch_size",),
+        ),
+    ] = 256
     max_num_batched_tokens: Annotated[
-        Count | None, _about("scheduling", "tokens a step; longer prompts are chunked (default: by device)")
+        Count | None,
+        About(
+            "scheduling",
+            "tokens a step; longer prompts are chunked (default: by device)",
+            aliases=("max_rolling_batch_prefill_tokens", "max_num_tokens"),
+            llm_aliases=("max_num_tokens",),
+        ),
     ] = None
-    kv_cache_tokens: Annotated[Count | None, _about("scheduling", "size of the KV cache (default: by memory)")] = None
-    enable_prefix_caching: Annotated[bool, _about("scheduling", "reuse the cache of prompts seen before")] = True
+    kv_cache_tokens: Annotated[Count | None, About("scheduling", "size of the KV cache (default: by memory)")] = None
+    enable_prefix_caching: Annotated[bool, About("scheduling", "reuse the cache of prompts seen before")] = True
     async_scheduling: Annotated[
-        bool | None, _about("scheduling", "plan the next step while this one runs (default: by device)")
+        bool | None, About("scheduling", "plan the next step while this one runs (default: by device)")
     ] = None
-    seed: Annotated[Seed | None, _about("scheduling", "the first seed for requests that give none")] = None
+    seed: Annotated[Seed | None, About("scheduling", "the first seed for requests that give none", Scope.ALL)] = None
 
-    num_postprocess_workers: Annotated[int, _about("postprocessing", "size of the pool; 0 means 1", ge=0, le=256)] = 1
-    plugin: Annotated[list[str], _about("postprocessing", "a file or module of formatters, processors, parsers")] = (
-        field(default_factory=list)
-    )
-    tool_call_parser: Annotated[str | None, _about("postprocessing", "default: from the chat template")] = None
-    reasoning_parser: Annotated[str | None, _about("postprocessing", "default: from the chat template")] = None
-    enable_auto_tool_choice: Annotated[bool, _about("postprocessing", "fail at start-up with no tool parser")] = False
-    lmi_dialect: Annotated[Literal["rolling-batch", "async"], _about("postprocessing", "the dialect of LMI bodies")] = (
-        "rolling-batch"
-    )
-    output_formatter: Annotated[str | None, _about("postprocessing", "for LMI requests that name none")] = None
-    tgi_compat: Annotated[bool, _about("postprocessing", "answer LMI requests as TGI does")] = False
+    num_postprocess_workers: Annotated[
+        int,
+        Meta(ge=0, le=256),
+        About("postprocessing", "size of the pool; 0 means 1", llm_aliases=("_num_postprocess_workers",)),
+    ] = 1
+    plugin: Annotated[
+        list[str],
+        About(
+            "postprocessing",
+            "a file or module of formatters, processors, parsers",
+            hosts="first",
+            aliases=("tool_parser_plugin",),
+        ),
+    ] = []
+    tool_call_parser: Annotated[
+        str | None, About("postprocessing", "default: from the chat template", llm_aliases=("tool_parser",))
+    ] = None
+    reasoning_parser: Annotated[str | None, About("postprocessing", "default: from the chat template")] = None
+    enable_auto_tool_choice: Annotated[bool, About("postprocessing", "fail at start-up with no tool parser")] = False
+    lmi_dialect: Annotated[
+        Literal["rolling-batch", "async"],
+        About(
+            "postprocessing",
+            "the dialect of LMI bodies",
+            Scope.SERVE | Scope.OFFLINE,
+            switches={"async_mode": {True: "async", False: "rolling-batch"}},
+        ),
+    ] = "rolling-batch"
+    output_formatter: Annotated[
+        str | None, About("postprocessing", "for LMI requests that name none", Scope.SERVE | Scope.OFFLINE)
+    ] = None
+    tgi_compat: Annotated[
+        bool, About("postprocessing", "answer LMI requests as TGI does", Scope.SERVE | Scope.OFFLINE)
+    ] = False
 
-    host: Annotated[str, _about("serving", "the address that HTTP and gRPC listen on")] = "127.0.0.1"
-    port: Annotated[Port, _about("serving", "the HTTP port; 0 takes a free one")] = 8000
-    grpc_port: Annotated[Port | None, _about("serving", "serve the VllmEngine gRPC service on this port")] = None
+    host: Annotated[str, About("serving", "the address that HTTP and gRPC listen on", Scope.SERVE, hosts="first")] = (
+        "127.0.0.1"
+    )
+    port: Annotated[Port, About("serving", "the HTTP port; 0 takes a free one", Scope.SERVE, hosts="first")] = 8000
+    grpc_port: Annotated[
+        Port | None, About("serving", "serve the VllmEngine gRPC service on this port", Scope.SERVE, hosts="first")
+    ] = None
     kv_transfer_port: Annotated[
-        Port | None, _about("serving", "lend prefilled KV blocks to other engines on this port")
+        Port | None, About("serving", "let other engines fetch prefilled KV blocks from this port", Scope.SERVE)
     ] = None
     kv_transfer_peer: Annotated[
-        list[str], _about("serving", "HOST:PORT of an engine that KV blocks may be fetched from")
-    ] = field(default_factory=list)
-    endpoint: Annotated[str | None, _about("serving", "the ZeroMQ client endpoint (default: an ipc file)")] = None
-    api_key: Annotated[list[str], _about("serving", "a bearer token that clients must send")] = field(
-        default_factory=list
-    )
-    api_server_count: Annotated[int, _about("serving", "gateway processes that share the HTTP port", ge=1, le=64)] = 1
-    log_stats: Annotated[bool, _about("serving", "log the rates of tokens every ten seconds")] = True
-    log_level: Annotated[Literal["debug", "info", "warning", "error"], _about("serving", "how much to log")] = "info"
-
-    nnodes: Annotated[Count | None, _about("hosts", "hosts that share the ranks (default: the job's tasks)")] = None
-    node_rank: Annotated[Index | None, _about("hosts", "which of them this is; 0 answers the clients")] = None
-    master_addr: Annotated[str | None, _about("hosts", "the address of host 0")] = None
-    master_port: Annotated[Port | None, _about("hosts", "where host 0 awaits the others (default: 29501)")] = None
-    worker_endpoint: Annotated[
-        str | None, _about("hosts", "let `tailrace worker` join at tcp://HOST:PORT; takes the next two ports too")
+        list[str], About("serving", "HOST:PORT of an engine that KV blocks may be fetched from", Scope.SERVE)
+    ] = []
+    endpoint: Annotated[
+        str | None,
+        About("serving", "the ZeroMQ client endpoint (default: an ipc file)", Scope.SERVE | Scope.LLM, hosts="first"),
     ] = None
-    key_file: Annotated[str | None, _about("hosts", "the key from `tailrace keygen`, which every peer must hold")] = (
-        None
-    )
-    plaintext_endpoint: Annotated[bool, _about("hosts", "open a TCP --endpoint to anyone, without the key")] = False
+    api_key: Annotated[
+        list[str],
+        About(
+            "serving",
+            "a bearer token that clients must send",
+            Scope.SERVE,
+            hosts="first",
+            is_secret=True,
+            takes_many_words=True,
+        ),
+    ] = []
+    api_server_count: Annotated[
+        int, Meta(ge=1, le=64), About("serving", "gateway processes that share the HTTP port", Scope.SERVE)
+    ] = 1
+    log_stats: Annotated[
+        bool,
+        About(
+            "serving",
+            "log the rates of tokens every ten seconds",
+            Scope.SERVE | Scope.LLM,
+            switches={"disable_log_stats": {True: False, False: True}},
+        ),
+    ] = True
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"],
+        About(
+            "serving",
+            "how much to log",
+            Scope.SERVE | Scope.LLM,
+            hosts="first",
+            aliases=("uvicorn_log_level",),
+            value_aliases={"critical": "error", "trace": "debug"},
+        ),
+    ] = "info"
+
+    nnodes: Annotated[
+        Count | None, About("hosts", "hosts that share the ranks (default: the job's tasks)", hosts="first")
+    ] = None
+    node_rank: Annotated[
+        Index | None, About("hosts", "which of them this is; 0 answers the clients", hosts="first")
+    ] = None
+    master_addr: Annotated[str | None, About("hosts", "the address of host 0", hosts="first")] = None
+    master_port: Annotated[
+        Port | None, About("hosts", "where host 0 awaits the others (default: 29501)", hosts="first")
+    ] = None
+    worker_endpoint: Annotated[
+        str | None,
+        About("hosts", "let `tailrace worker` join at tcp://HOST:PORT; takes the next two ports too", hosts="first"),
+    ] = None
+    key_file: Annotated[
+        str | None,
+        About("hosts", "the key from `tailrace keygen`, which every peer must hold", Scope.ALL, hosts="first"),
+    ] = None
+    plaintext_endpoint: Annotated[bool, About("hosts", "open a TCP --endpoint to anyone, without the key")] = False
 
     max_queued_requests: Annotated[
-        int, _about("limits", "open requests beyond --max-num-seqs; more are answered 429", ge=0)
+        int,
+        Meta(ge=0),
+        About(
+            "limits",
+            "open requests beyond --max-num-seqs; more are answered 429",
+            aliases=("job_queue_size",),
+            lmi_variable="SERVING_JOB_QUEUE_SIZE",
+        ),
     ] = 4096
-    max_request_bytes: Annotated[Count, _about("limits", "size of a request's body")] = 32 * 2**20
-    max_image_pixels: Annotated[Count, _about("limits", "pixels of one image in a request")] = 8192 * 4096
-    max_unread_bytes: Annotated[Count, _about("limits", "a stream further ahead of its client is ended")] = 8 * 2**20
-    step_timeout: Annotated[Seconds, _about("limits", "seconds a step may take before ranks are replaced")] = 120.0
-    drain_timeout: Annotated[Seconds, _about("limits", "seconds that requests get to finish after SIGTERM")] = 30.0
-    max_restarts: Annotated[int, _about("limits", "restarts of the ranks in ten minutes before giving up", ge=0)] = 5
+    max_request_bytes: Annotated[Count, About("limits", "size of a request's body")] = 32 * 2**20
+    max_image_pixels: Annotated[Count, About("limits", "pixels of one image in a request")] = 8192 * 4096
+    max_unread_bytes: Annotated[Count, About("limits", "a stream further ahead of its client is ended")] = 8 * 2**20
+    step_timeout: Annotated[Seconds, About("limits", "seconds a step may take before ranks are replaced")] = 120.0
+    drain_timeout: Annotated[
+        Seconds, About("limits", "seconds that requests get to finish after SIGTERM", Scope.SERVE | Scope.OFFLINE)
+    ] = 30.0
+    max_restarts: Annotated[
+        int, Meta(ge=0), About("limits", "restarts of the ranks in ten minutes before giving up")
+    ] = 5
 
-    replay: Annotated[str | None, _about("traces", "play this trace in place of a model")] = None
-    replay_step_ms: Annotated[float, _about("traces", "the least time that a replayed step takes", ge=0, le=1e6)] = 0.0
-    record: Annotated[str | None, _about("traces", "append every generated sequence to this trace")] = None
+    replay: Annotated[str | None, About("traces", "play this trace in place of a model", hosts="own")] = None
+    replay_step_ms: Annotated[
+        float, Meta(ge=0, le=1e6), About("traces", "the least time that a replayed step takes")
+    ] = 0.0
+    record: Annotated[str | None, About("traces", "append every generated sequence to this trace", hosts="first")] = (
+        None
+    )
 
     @property
     def max_grpc_request_bytes(self) -> int:
@@ -125,3 +310,26 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     @property
     def model_names(self) -> list[str]:
         return self.served_model_name or [self.model]
+
+    def without_secrets(self) -> Self:
+        defaults = Settings(model=self.model)
+        return structs.replace(self, **{name: getattr(defaults, name) for name in ABOUT if ABOUT[name].is_secret})
+
+
+ABOUT: dict[str, About] = {
+    name: hint.__metadata__[-1] for name, hint in get_type_hints(Settings, include_extras=True).items()
+}
+
+
+def check(settings: Settings) -> None:
+    """Refuses what the type of a single field cannot rule out. Every engine passes through here before it starts."""
+    if settings.kv_cache_tokens is not None and settings.kv_cache_tokens < TOKENS_PER_BLOCK:
+        raise ValueError(f"--kv-cache-tokens must be at least {TOKENS_PER_BLOCK}, the size of one block")
+    if settings.max_model_len == 1:
+        raise ValueError("--max-model-len must be at least 2: a token of prompt and one of output")
+    if settings.replay and (settings.speculative or settings.quantization):
+        raise ValueError("--replay runs no model, so --speculative and --quantization would do nothing")
+    if settings.replay_step_ms and not settings.replay:
+        raise ValueError("--replay-step-ms needs --replay")
+    if settings.plaintext_endpoint and not (settings.endpoint or "").startswith("tcp://"):
+        raise ValueError("--plaintext-endpoint needs an --endpoint of the form tcp://HOST:PORT")

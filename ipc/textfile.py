@@ -1,16 +1,9 @@
 """Text files as people save them: UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, and any line ending."""
 
-import codecs
 import io
+import json
 from collections.abc import Iterator
 from pathlib import Path
-
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
 
 
 def read_text(path: str | Path) -> str:
@@ -28,8 +21,8 @@ def numbered_lines(path: str | Path, *, strict: bool = True) -> Iterator[tuple[i
 def _all_lines(path: str | Path, strict: bool) -> Iterator[tuple[int, str]]:
     try:
         with open(path, "rb") as raw:
-            encoding = _encoding(raw.peek(4)[:4])
-            errors = "surrogateescape" if encoding == "utf-8-sig" else "surrogatepass"
+            encoding = json.detect_encoding(raw.peek(4)[:4])
+            errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
             for number, line in enumerate(io.TextIOWrapper(raw, encoding, errors), 1):
                 line = line.rstrip("\n").lstrip("\ufeff")
                 if strict and not is_text(line):
@@ -47,12 +40,3 @@ def is_text(line: str) -> bool:
     except UnicodeEncodeError:
         return False
     return "\0" not in line
-
-
-def _encoding(start: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if start.startswith(mark):
-            return encoding
-    if len(start) >= 2 and (start[0] == 0) != (start[1] == 0):
-        return "utf-16-le" if start[0] else "utf-16-be"
-    return "utf-8-sig"

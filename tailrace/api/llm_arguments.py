@@ -8,18 +8,12 @@ from typing import Any
 
 import msgspec
 
-from tailrace.ipc.settings import TOKENS_PER_BLOCK, Settings
+from tailrace.ipc.settings import ABOUT, TOKENS_PER_BLOCK, Scope, Settings
 
 Json = dict[str, Any]
 
-_RENAMED = {
-    "max_batch_size": "max_num_seqs",
-    "max_num_tokens": "max_num_batched_tokens",
-    "max_seq_len": "max_model_len",
-    "tool_parser": "tool_call_parser",
-    "_num_postprocess_workers": "num_postprocess_workers",
-    "_postprocess_tokenizer_dir": "postprocess_tokenizer_dir",
-}
+_RENAMED = {alias: name for name, about in ABOUT.items() for alias in about.llm_aliases}
+_RENAMED["_postprocess_tokenizer_dir"] = "postprocess_tokenizer_dir"
 # TensorRT-LLM's, each with the one value that describes this engine.
 _FIXED: Json = {
     "tokenizer_mode": "auto",
@@ -29,11 +23,6 @@ _FIXED: Json = {
     "context_parallel_size": 1,
     "enable_chunked_prefill": True,
     "post_processor_hook": None,
-}
-_ONLY_FOR_SERVE = {
-    *("host", "port", "grpc_port", "api_key", "api_server_count", "drain_timeout"),
-    *("kv_transfer_port", "kv_transfer_peer"),
-    *("lmi_dialect", "output_formatter", "tgi_compat"),
 }
 _LISTS = {field.name for field in msgspec.structs.fields(Settings) if field.default_factory is list}
 
@@ -97,12 +86,12 @@ def _cache_settings(config: Any) -> Json:
 
 
 def _check_name(name: str) -> None:
-    if name in _ONLY_FOR_SERVE:
-        raise ValueError(f"{name} is a setting of `tailrace serve`; an LLM serves no HTTP or gRPC")
-    if name not in Settings.__struct_fields__:
-        known = [*Settings.__struct_fields__, *_RENAMED, *_FIXED, "kv_cache_config", "stream_interval"]
+    if name not in ABOUT:
+        known = [*ABOUT, *_RENAMED, *_FIXED, "kv_cache_config", "stream_interval"]
         close = difflib.get_close_matches(name, known, 1, 0.8)
         raise ValueError(f"LLM has no argument {name}" + (f"; did you mean {close[0]}?" if close else ""))
+    if Scope.LLM not in ABOUT[name].scope:
+        raise ValueError(f"{name} is a setting of `tailrace serve`; an LLM serves no HTTP or gRPC")
 
 
 def _set_once(given: Json, name: str, value: object) -> None:

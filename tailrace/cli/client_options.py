@@ -13,7 +13,7 @@ import msgspec
 from tailrace.cli import compat_flags
 from tailrace.cli.flags import add_settings, read_settings
 from tailrace.errors import BadRequestError, RequestError
-from tailrace.ipc.settings import Settings
+from tailrace.ipc.settings import ABOUT, Scope
 
 if TYPE_CHECKING:
     from tailrace.api.session import Session
@@ -34,7 +34,6 @@ _NUMBERS: dict[str, tuple[type, str]] = {
     "frequency_penalty": (float, "the same, for each time that it has it"),
 }
 _FIELDS = (*_NUMBERS, "stop", "ignore_eos", "seed")
-_FOR_ANY_ENGINE = {"model", "seed", "key_file"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--stop", action="append", metavar="TEXT", help="end the answer before this text; repeatable")
     group.add_argument("--ignore-eos", action="store_true", default=None, help="go on until --max-tokens")
     group.add_argument("--system", metavar="TEXT", help="the system message")
-    add_settings(parser, without_groups=("serving",))
+    add_settings(parser, Scope.OFFLINE)
 
 
 def given_sampling(arguments: argparse.Namespace) -> Json:
@@ -72,7 +71,8 @@ def is_address(model: str) -> bool:
 
 
 def refuse_engine_flags(arguments: argparse.Namespace) -> None:
-    if names := vars(arguments).keys() & {*Settings.__struct_fields__, *compat_flags.NAMES} - _FOR_ANY_ENGINE:
+    of_the_engine = [name for name, about in ABOUT.items() if Scope.CLIENT not in about.scope]
+    if names := vars(arguments).keys() & {*of_the_engine, *compat_flags.NAMES}:
         raise ValueError(f"--{min(names).replace('_', '-')} is set where the server starts, not by its clients")
 
 

@@ -1,32 +1,19 @@
-"""Settings as vLLM, LMI, TensorRT-LLM and FastDeploy spell them. Each becomes ours, is already so, or is refused."""
+"""Other engines' settings. Each becomes one of ours, asks for what Tailrace always does, or is refused.
+
+Another name for a setting of ours is declared on its field in `Settings`. The tables here hold the rest.
+"""
 
 import json
 import logging
+import subprocess
+import sys
 from typing import Any
+
+from tailrace.ipc.settings import ABOUT
 
 log = logging.getLogger(__name__)
 
-_RENAMED = {
-    "model_id": "model",
-    "tensor_parallel_degree": "tensor_parallel_size",
-    "tp_size": "tensor_parallel_size",
-    "max_rolling_batch_size": "max_num_seqs",
-    "max_batch_size": "max_num_seqs",
-    "max_rolling_batch_prefill_tokens": "max_num_batched_tokens",
-    "max_num_tokens": "max_num_batched_tokens",
-    "max_seq_len": "max_model_len",
-    "job_queue_size": "max_queued_requests",
-    "quantize": "quantization",
-    "tool_parser_plugin": "plugin",
-    "uvicorn_log_level": "log_level",
-}
-_DTYPES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
-_VALUES: dict[str, dict[str, Any]] = {
-    "dtype": _DTYPES,
-    "max_model_len": {"auto": None, "-1": None},
-    "quantization": {"none": None},
-    "log_level": {"critical": "error", "trace": "debug"},
-}
+_RENAMED = {alias: name for name, about in ABOUT.items() for alias in (*about.aliases, *about.switches)}
 # Tailrace always behaves as these values ask. No values: any will do, since it is a limit that is never reached.
 _ALREADY_SO: dict[str, tuple[object, ...]] = {
     "enable_chunked_prefill": (True,),
@@ -60,8 +47,10 @@ _ALREADY_SO: dict[str, tuple[object, ...]] = {
     "max_log_len": (),
     "model_loading_timeout": (),
 }
-NAMES = (*_RENAMED, *_ALREADY_SO, "async_mode", "disable_log_stats", "speculative_config", "entrypoint")
-# By a part of the name. Without these, the nearest spelling would be offered: --key-file for --ssl-keyfile.
+NAMES = (*_RENAMED, *_ALREADY_SO, "entrypoint")
+SHORT_FLAGS = {"pipeline_parallel_size": "-pp", "data_parallel_size": "-dp"}
+# Advice for features that Tailrace lacks, found by a part of the name. Without it, the error would suggest the nearest
+# spelling, which misleads: --key-file for --ssl-keyfile.
 _INSTEAD = {
     "lora": "LoRA is not supported; merge the adapter into the weights",
     "ssl_": "TLS is not supported; put a proxy in front",
@@ -80,32 +69,31 @@ def instead_of(name: str) -> str | None:
 
 
 def is_switch(name: str) -> bool:
-    values = _ALREADY_SO.get(name, ())
-    return name in ("async_mode", "disable_log_stats") or (bool(values) and isinstance(values[0], bool))
+    if name in _RENAMED:
+        return name in ABOUT[_RENAMED[name]].switches
+    return any(isinstance(value, bool) for value in _ALREADY_SO.get(name, ()))
 
 
 def translate(name: str, value: Any) -> dict[str, Any]:
-    """Ours pass through."""
+    """The settings of ours that `name = value` stands for. `name` is one of `NAMES`, or one of ours."""
     if name in _ALREADY_SO:
         allowed = [str(each).lower() for each in _ALREADY_SO[name]]
         if allowed and str(value).lower() not in allowed:
             raise ValueError(f"Tailrace supports only {' or '.join(allowed)}")
         return {}
     match name:
-        case "async_mode":
-            return {"lmi_dialect": "async" if value else "rolling-batch"}
-        case "disable_log_stats":
-            return {"log_stats": not value}
         case "speculative_config":
-            return {"speculative": _drafter(json.loads(value) if isinstance(value, str) else value)}
+            value = _drafter(json.loads(value) if isinstance(value, str) else value)
         case "entrypoint" if not str(value).startswith("djl_python."):
             raise ValueError("Tailrace runs no handler of yours; load formatters with --plugin")
         case "entrypoint":
             return {}
         case "tensor_parallel_degree" if value == "max":
-            return {"tensor_parallel_size": _num_gpus() or 1}
-    name = _RENAMED.get(name, name)
-    return {name: _VALUES.get(name, {}).get(str(value).lower(), value)}
+            value = _num_gpus() or 1
+    ours = _RENAMED.get(name, name)
+    if name in ABOUT[ours].switches:
+        return {ours: ABOUT[ours].switches[name][value]}
+    return {ours: ABOUT[ours].value_aliases.get(str(value).lower(), value)}
 
 
 def _drafter(config: Any) -> str:
@@ -121,8 +109,6 @@ def _drafter(config: Any) -> str:
 
 
 def _num_gpus() -> int:
-    import subprocess
-    import sys
-
+    """Asked in another process, because only ranks import torch."""
     command = [sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"]
     return int(subprocess.run(command, capture_output=True, check=False).stdout or 0)

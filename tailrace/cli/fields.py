@@ -3,38 +3,23 @@
 import difflib
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+import yaml
 from msgspec import inspect
 
 from tailrace.cli import compat_flags
-from tailrace.ipc.settings import Settings
+from tailrace.ipc.settings import ABOUT, Settings
 
-_TRUTHS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
-_MULTIPLES = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}
-
-
-@dataclass(frozen=True)
-class Field:
-    name: str
-    group: str
-    description: str
-    default: object
-    annotation: Any
-    kind: inspect.Type  # apart from None
+_MULTIPLES = {"k": 1000, "K": 1024, "m": 1000**2, "M": 1024**2}  # as in vLLM: 8k is 8000, and 8K is 8192
+FIELDS = {field.name: field for field in msgspec.structs.fields(Settings)}
 
 
-def _describe(info: msgspec.structs.FieldInfo) -> Field:
-    described = inspect.type_info(info.type)
-    assert isinstance(described, inspect.Metadata) and described.extra_json_schema
-    kind = described.type.types[0] if isinstance(described.type, inspect.UnionType) else described.type
-    about = described.extra_json_schema
-    return Field(info.name, about["title"], about["description"], info.default, info.type, kind)
-
-
-FIELDS = {info.name: _describe(info) for info in msgspec.structs.fields(Settings)}
+def kind_of(name: str) -> inspect.Type:
+    """The type of a setting's value when it is not None."""
+    kind = inspect.type_info(FIELDS[name].type)
+    return kind.types[0] if isinstance(kind, inspect.UnionType) else kind
 
 
 def convert(name: str, value: object, source: str) -> dict[str, Any]:
@@ -44,9 +29,9 @@ def convert(name: str, value: object, source: str) -> dict[str, Any]:
     try:
         if compat_flags.is_switch(name):
             value = _truth(value)
-        return {ours: _typed(FIELDS[ours], given) for ours, given in compat_flags.translate(name, value).items()}
+        return {ours: _typed(ours, given) for ours, given in compat_flags.translate(name, value).items()}
     except ValueError as error:
-        shown = "" if name == "api_key" else f" is {value!r}"
+        shown = "" if name in ABOUT and ABOUT[name].is_secret else f" is {value!r}"
         raise ValueError(f"{source}{shown}: {str(error).replace('Expected', 'expected')}") from None
 
 
@@ -57,8 +42,8 @@ def suggestion(wrong: str, names: Iterable[str]) -> str:
     return f"; did you mean {close[0]}?" if close else ""
 
 
-def _typed(field: Field, value: object) -> object:
-    match field.kind, value:
+def _typed(name: str, value: object) -> object:
+    match kind_of(name), value:
         case inspect.BoolType(), str():
             value = _truth(value)
         case inspect.IntType(), str(text) if short := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", text):
@@ -73,10 +58,13 @@ def _typed(field: Field, value: object) -> object:
             value = text.lower()
             if value not in choices:
                 raise ValueError(f"it must be one of {', '.join(map(str, choices))}")
-    return msgspec.convert(value, field.annotation, strict=False)
+    return msgspec.convert(value, FIELDS[name].type, strict=False)
 
 
 def _truth(value: object) -> bool:
-    if str(value).lower() not in _TRUTHS:
-        raise ValueError("it must be true or false")
-    return _TRUTHS[str(value).lower()]
+    """YAML's words, such as `yes` and `off`, and also 1 and 0."""
+    word = str(value).lower()
+    try:
+        return msgspec.convert(yaml.SafeLoader.bool_values.get(word, word), bool, strict=False)
+    except msgspec.ValidationError:
+        raise ValueError("it must be true or false") from None

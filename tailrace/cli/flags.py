@@ -3,44 +3,34 @@
 import argparse
 import os
 import re
-from collections.abc import Collection
 from typing import Any
 
 import msgspec
 from msgspec import inspect
 
 from tailrace.cli import compat_flags
-from tailrace.cli.fields import FIELDS, Field, convert
-from tailrace.cli.sources import from_file, from_lmi_variables, from_variables
-from tailrace.ipc.settings import Settings
-
-_SHORT = {
-    "tensor_parallel_size": ["-tp"],
-    "pipeline_parallel_size": ["-pp"],
-    "data_parallel_size": ["-dp"],
-    "quantization": ["-q"],
-}
-_SEVERAL_WORDS = ("served_model_name", "api_key")  # as in vLLM; other lists take one word a flag
+from tailrace.cli.config_file import from_file
+from tailrace.cli.fields import FIELDS, convert, kind_of
+from tailrace.cli.variables import from_lmi_variables, from_variables
+from tailrace.ipc.settings import ABOUT, Scope, Settings
 
 
-def add_settings(
-    parser: argparse.ArgumentParser, without_groups: Collection[str] = (), *, needs_model: bool = True
-) -> None:
-    about_model = FIELDS["model"].description
-    parser.add_argument("model", metavar="MODEL", nargs=None if needs_model else "?", help=about_model)
+def add_settings(parser: argparse.ArgumentParser, scope: Scope) -> None:
+    needs_model = scope is not Scope.SERVE  # a server may find it in a file or a variable
+    parser.add_argument("model", metavar="MODEL", nargs=None if needs_model else "?", help=ABOUT["model"].help)
     if not needs_model:
         parser.add_argument("--model", dest="model_flag", help=argparse.SUPPRESS)
     parser.add_argument("--config", metavar="FILE", help="settings in YAML, JSON or TOML, or a serving.properties")
-    fields = [field for field in FIELDS.values() if field.name != "model" and field.group not in without_groups]
-    groups = {title: parser.add_argument_group(title) for title in dict.fromkeys(field.group for field in fields)}
-    for field in fields:
-        shown = field.default not in (None, False, msgspec.NODEFAULT)
-        text = f"{field.description} (default: {field.default})" if shown else field.description
-        groups[field.group].add_argument(*_flags(field.name), default=argparse.SUPPRESS, help=text, **_shape(field))
+    taken = {name: about for name, about in ABOUT.items() if name != "model" and scope in about.scope}
+    groups = {title: parser.add_argument_group(title) for title in dict.fromkeys(it.group for it in taken.values())}
+    for name, about in taken.items():
+        default = FIELDS[name].default
+        text = about.help if default in (None, False, msgspec.NODEFAULT) else f"{about.help} (default: {default})"
+        groups[about.group].add_argument(*_flags(name), default=argparse.SUPPRESS, help=text, **_shape(name))
     for name in compat_flags.NAMES:
         shape: dict[str, Any] = {"action": argparse.BooleanOptionalAction} if compat_flags.is_switch(name) else {}
         parser.add_argument(*_flags(name), default=argparse.SUPPRESS, help=argparse.SUPPRESS, **shape)
-    parser.set_defaults(setting_names={"model", *(field.name for field in fields)})
+    parser.set_defaults(setting_names={"model", *taken})
 
 
 def read_settings(arguments: argparse.Namespace) -> Settings:
@@ -66,17 +56,18 @@ def with_dashes(words: list[str]) -> list[str]:
 
 
 def _flags(name: str) -> list[str]:
-    return ["--" + name.replace("_", "-"), *_SHORT.get(name, ())]
+    short = ABOUT[name].short_flag if name in ABOUT else compat_flags.SHORT_FLAGS.get(name)
+    return ["--" + name.replace("_", "-"), *([short] if short else [])]
 
 
-def _shape(field: Field) -> dict[str, Any]:
-    match field.kind:
+def _shape(name: str) -> dict[str, Any]:
+    match kind := kind_of(name):
         case inspect.BoolType():
             return {"action": argparse.BooleanOptionalAction}
-        case inspect.ListType() if field.name in _SEVERAL_WORDS:
+        case inspect.ListType() if ABOUT[name].takes_many_words:
             return {"action": "extend", "nargs": "+", "metavar": "TEXT"}
         case inspect.ListType():
             return {"action": "append", "metavar": "TEXT"}
         case inspect.LiteralType():
-            return {"metavar": "{" + ",".join(map(str, field.kind.values)) + "}"}
-    return {"metavar": "TEXT" if isinstance(field.kind, inspect.StrType) else "N"}
+            return {"metavar": "{" + ",".join(map(str, kind.values)) + "}"}
+    return {"metavar": "TEXT" if isinstance(kind, inspect.StrType) else "N"}

@@ -49,8 +49,6 @@ def addresses_in(folder: str, public: Addresses) -> Addresses:
 
 def _endpoint(settings: Settings) -> list[Address]:
     url = settings.endpoint
-    if settings.plaintext_endpoint and not (url or "").startswith("tcp://"):
-        raise ValueError("--plaintext-endpoint needs an --endpoint of the form tcp://HOST:PORT")
     if url is None:
         return []
     scheme, _, place = url.partition("://")

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager
 
 from tailrace.ipc.control import Start
-from tailrace.ipc.settings import TOKENS_PER_BLOCK, Settings
+from tailrace.ipc.settings import Settings, check
 from tailrace.launcher.addresses import addresses_in, plan_ports
 from tailrace.launcher.model import resolve_model
 from tailrace.launcher.multinode.cluster import Cluster
@@ -23,7 +23,7 @@ async def launch(
     settings: Settings, gateways: Sequence[str] = (), listener: int | None = None
 ) -> AsyncIterator[tuple[Supervisor, Start]]:
     """Start every process side by side. The block is entered at once; `until_started` waits for them."""
-    _check(settings)
+    check(settings)
     task = find_task(settings)
     assert task is None or task.index == 0, "serve_if_not_first comes first"
     ports = plan_ports(settings, task)
@@ -71,17 +71,6 @@ async def until_started(supervisor: Supervisor) -> bool:
         await supervisor.ended
         return False
     return True
-
-
-def _check(settings: Settings) -> None:
-    if settings.kv_cache_tokens is not None and settings.kv_cache_tokens < TOKENS_PER_BLOCK:
-        raise ValueError(f"--kv-cache-tokens must be at least {TOKENS_PER_BLOCK}, the size of one block")
-    if settings.max_model_len == 1:
-        raise ValueError("--max-model-len must be at least 2: a token of prompt and one of output")
-    if settings.replay and (settings.speculative or settings.quantization):
-        raise ValueError("--replay runs no model, so --speculative and --quantization would do nothing")
-    if settings.replay_step_ms and not settings.replay:
-        raise ValueError("--replay-step-ms needs --replay")
 
 
 def _allow_many_connections() -> None:

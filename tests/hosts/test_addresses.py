@@ -1,9 +1,9 @@
-"""What an engine opens, and on which terms."""
+"""What an engine opens, and which of it needs the key."""
 
 import pytest
 
 from tailrace.ipc.control import Address
-from tailrace.ipc.settings import Settings
+from tailrace.ipc.settings import Settings, check
 from tailrace.launcher.addresses import plan_ports
 from tailrace.launcher.multinode.topology import find_task
 from tests.hosts.network import write_key
@@ -16,6 +16,7 @@ def key(tmp_path):
 
 def ports(**settings):
     settings = Settings(model="m", **settings)
+    check(settings)
     return plan_ports(settings, find_task(settings, {}))
 
 
@@ -45,7 +46,7 @@ def test_the_plain_text_flag_opens_nothing_of_our_own(key):
 
 
 @pytest.mark.parametrize(
-    ("settings", "startup_error"),
+    ("settings", "message"),
     [
         ({"worker_endpoint": "tcp://127.0.0.1:7000"}, "tailrace keygen"),
         ({"nnodes": 2, "tensor_parallel_size": 2, "master_addr": "127.0.0.1"}, "tailrace keygen"),
@@ -54,6 +55,6 @@ def test_the_plain_text_flag_opens_nothing_of_our_own(key):
         ({"plaintext_endpoint": True}, "needs an --endpoint"),
     ],
 )
-def test_what_cannot_be_opened_safely_is_refused(settings, startup_error):
-    with pytest.raises(ValueError, match=startup_error):
+def test_what_cannot_be_opened_safely_is_refused(settings, message):
+    with pytest.raises(ValueError, match=message):
         ports(**settings)

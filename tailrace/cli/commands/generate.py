@@ -1,6 +1,7 @@
 """Stream one answer to standard output."""
 
 import argparse
+import json
 import sys
 
 from tailrace.cli import client_options
@@ -27,6 +28,6 @@ def run(arguments: argparse.Namespace) -> None:
 def _read_standard_input() -> str:
     data = sys.stdin.buffer.read()
     try:
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError:
         raise ValueError("standard input is not UTF-8 or UTF-16 text") from None

@@ -3,11 +3,11 @@
 import argparse
 
 from tailrace.cli.flags import add_settings, read_settings
-from tailrace.ipc.settings import Settings
+from tailrace.ipc.settings import Scope, Settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_settings(parser, needs_model=False)
+    add_settings(parser, Scope.SERVE)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -11,16 +11,8 @@ from tailrace.ipc.checkpoint import config_digest
 from tailrace.ipc.control import Start
 from tailrace.ipc.model import ModelInfo
 from tailrace.ipc.nodes import Offer, OfferRanks, OfferWorkers
-from tailrace.ipc.settings import Settings
+from tailrace.ipc.settings import ABOUT, Settings
 from tailrace.launcher.multinode.topology import Task
-
-# A host has its own copy of the model, perhaps elsewhere, and its own cores. All else is as the first host has it.
-OWN_SETTINGS = ("model", "tokenizer", "replay", "num_threads")
-_NOT_COMPARED = {
-    *OWN_SETTINGS,
-    *("nnodes", "node_rank", "master_addr", "master_port", "key_file", "log_level", "download_dir", "grpc_port"),
-    *("api_key", "host", "port", "endpoint", "worker_endpoint", "plugin", "chat_template", "speculative", "record"),
-}
 
 
 def offer_ranks(task: Task, settings: Settings, model: ModelInfo | None, problem: str | None) -> OfferRanks:
@@ -75,7 +67,8 @@ def _given(settings: Settings) -> dict[str, Any]:
 
 
 def _comparable(settings: Settings) -> dict[str, Any]:
-    compared = {name: value for name, value in asdict(settings).items() if name not in _NOT_COMPARED}
+    """Each host has its own path to a trace, but either all of them replay one or none does."""
+    compared = {name: value for name, value in asdict(settings).items() if ABOUT[name].hosts == "agree"}
     return compared | {"replay": "given" if settings.replay else "not given"}
 
 

@@ -15,7 +15,7 @@ from contextlib import suppress
 from functools import partial
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 from setproctitle import setproctitle
 
 from tailrace.errors import EngineError
@@ -25,10 +25,10 @@ from tailrace.ipc.control import Address, Start
 from tailrace.ipc.hostnames import split_url, tcp_url
 from tailrace.ipc.lifeline import WrongKeyError
 from tailrace.ipc.model import ModelInfo
-from tailrace.ipc.settings import Settings
+from tailrace.ipc.settings import ABOUT, Settings
 from tailrace.ipc.sockets import Link
 from tailrace.launcher.model import resolve_model
-from tailrace.launcher.multinode.handshake import OWN_SETTINGS, offer_ranks, offer_workers
+from tailrace.launcher.multinode.handshake import offer_ranks, offer_workers
 from tailrace.launcher.multinode.node_session import NodeSession, Terms
 from tailrace.launcher.multinode.topology import Task, find_task, forget_job
 from tailrace.launcher.runtime_dir import private_folder
@@ -74,10 +74,11 @@ def _localize_worker(start: Start) -> Start:
 
 def _localize_rank(task: Task, settings: Settings, model: ModelInfo | None, start: Start) -> Start:
     assert model is not None  # or the offer would have been turned down
+    own = {name: value for name, value in asdict(settings).items() if value and ABOUT[name].hosts == "own"}
     return replace(
         start,
         model=replace(start.model, folder=model.folder, tokenizer_folder=model.tokenizer_folder),
-        settings=replace(start.settings, **{name: own for name in OWN_SETTINGS if (own := getattr(settings, name))}),
+        settings=replace(start.settings, **own),
         local_rank=task.first_local_rank + task.ranks.index(start.index),
         num_local_ranks=task.num_local_ranks,
     )

@@ -139,4 +139,4 @@ def _without_secrets(start: Start) -> Start:
 
     known = start.addresses
     addresses = Addresses(clients=[], pool=public(known.pool), logs=public(known.logs), plans=public(known.plans))
-    return replace(start, settings=replace(start.settings, api_key=[]), addresses=addresses, listener=None)
+    return replace(start, settings=start.settings.without_secrets(), addresses=addresses, listener=None)

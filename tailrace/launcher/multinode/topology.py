@@ -61,7 +61,7 @@ def serve_if_not_first(settings: Settings) -> None:
         return
     sys.stdout.flush()
     sys.stderr.flush()
-    without_secrets = msgspec.json.encode(msgspec.structs.replace(settings, api_key=[])).decode()
+    without_secrets = msgspec.json.encode(settings.without_secrets()).decode()
     from tailrace.launcher.child import module_command
 
     command, environment = module_command("tailrace.launcher.multinode.node")

@@ -5,9 +5,10 @@ import sys
 import pytest
 from msgspec.structs import replace
 
+from tailrace.cli import compat_flags
 from tailrace.cli.flags import read_settings
 from tailrace.cli.main import parse
-from tailrace.ipc.settings import Settings
+from tailrace.ipc.settings import ABOUT, Settings, check
 from tests.servers import TAILRACE
 
 WANTED = Settings(model="m", max_model_len=4096, dtype="bfloat16", trust_remote_code=True, revision="1e10")
@@ -25,10 +26,36 @@ def settings(line):
 
 
 @pytest.mark.parametrize("name", FILES)
-@pytest.mark.parametrize(("encoding", "ending"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"])
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
 def test_every_kind_of_file_gives_the_same_settings(tmp_path, name, encoding, ending):
     (tmp_path / name).write_bytes(FILES[name].replace("\n", ending).encode(encoding))
     assert settings(f"--config {tmp_path / name}") == WANTED
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "wanted"),
+    [
+        ("c.properties", r"tokenizer=C:\models\new\users", {"tokenizer": r"C:\models\new\users"}),
+        ("c.properties", r"tokenizer=C\:\\m\\" + "\nport: 1", {"tokenizer": "C:\\m\\", "port": 1}),
+        ("c.properties", r"tokenizer=caf\u00e9 é \#1 # 2", {"tokenizer": "café é #1 # 2"}),
+        ("c.properties", r"chat_template={{ '\n' }}", {"chat_template": r"{{ '\n' }}"}),
+        ("c.properties", "# note \\\nrevision=00\\ \n  7\nport=", {"revision": "007"}),
+        ("c.properties", "enforce_eager=On\nlog_stats=0", {"enforce_eager": True, "log_stats": False}),
+        ("c.yaml", "enforce-eager: on\nlog-stats: No", {"enforce_eager": True, "log_stats": False}),
+        ("c.yaml", "max-model-len: 4k\nmax-num-seqs: 1.5K", {"max_model_len": 4000, "max_num_seqs": 1536}),
+        ("c.yaml", "revision: 0123\ntokenizer: 2024-01-01", {"revision": "0123", "tokenizer": "2024-01-01"}),
+        (
+            "c.yaml",
+            "served-model-name: [no, 1.10]\napi-key: 007",
+            {"served_model_name": ["no", "1.10"], "api_key": ["007"]},
+        ),
+        ("c.yaml", "port: ~\nseed:\nrevision: Null\nhost: ''\ntokenizer: 'null'", {"tokenizer": "null"}),
+    ],
+)
+def test_a_value_is_read_by_the_type_of_its_setting(tmp_path, name, text, wanted):
+    (tmp_path / name).write_text(text, encoding="utf-8")
+    assert settings(f"m --config {tmp_path / name}") == Settings(model="m", **wanted)
 
 
 @pytest.mark.parametrize(
@@ -40,6 +67,10 @@ def test_every_kind_of_file_gives_the_same_settings(tmp_path, name, encoding, en
         ("c.json", '[{"port": 1}]', "must map names"),
         ("c.yaml", "port=1", "must map names"),
         ("c.yaml", "```\nport: 1", "at line 1"),
+        ("c.yaml", "123: 4", "123 is not a setting"),
+        ("c.yaml", "enforce-eager: 2", "must be true or false"),
+        ("c.properties", "revision=a\\\nb\n\noption.enforce_eager", "line 4: a line is like"),
+        ("c.properties", "=1", "line 1: a line is like"),
     ],
 )
 def test_a_bad_file_gets_a_message_that_names_the_cause(tmp_path, name, text, words):
@@ -93,6 +124,34 @@ def test_a_usual_vllm_line_works():
 def test_what_cannot_be_honoured_is_refused(line, words):
     with pytest.raises(ValueError, match=words):
         settings(line)
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("m --kv-cache-tokens 15", "at least 16"),
+        ("m --max-model-len 1", "at least 2"),
+        ("m --replay t -q int8", "runs no model"),
+        ("m --replay-step-ms 1", "needs --replay"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused_before_the_start(line, words):
+    with pytest.raises(ValueError, match=words):
+        check(settings(line))
+
+
+def test_no_name_stands_for_two_settings():
+    aliases = [alias for about in ABOUT.values() for alias in (*about.aliases, *about.switches)]
+    assert len(aliases) == len(set(aliases))
+    assert len({*ABOUT, *compat_flags.NAMES}) == len(ABOUT) + len(compat_flags.NAMES)
+
+
+def test_a_secret_is_in_no_error_and_is_not_passed_on(tmp_path):
+    assert settings("m --api-key a b --port 1").without_secrets() == Settings(model="m", port=1)
+    (tmp_path / "c.yaml").write_text("api-key: hunter1\napi-key: hunter2")
+    with pytest.raises(ValueError, match="given twice") as caught:
+        settings(f"m --config {tmp_path / 'c.yaml'}")
+    assert "hunter" not in str(caught.value)
 
 
 def test_a_misspelt_flag_key_or_variable_gets_a_suggestion(tmp_path, monkeypatch, capsys):

@@ -1,0 +1,83 @@
+"""Settings from the `--config` file: YAML, JSON, TOML, or LMI's `serving.properties`."""
+
+import json
+import re
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import javaproperties
+import yaml
+
+from tailrace.cli.fields import convert
+from tailrace.ipc.textfile import read_text
+
+Entries = list[tuple[str, Any]]  # not a dict, which would hide a key that is given twice
+
+_BACKSLASH = re.compile(r"(\\(?:[\\:=#! ]|u[0-9a-fA-F]{4}|$))|\\", re.MULTILINE)  # the group matches an escape
+
+
+class _YamlLoader(yaml.BaseLoader, yaml.resolver.Resolver):
+    """Every scalar but null stays text until its setting's type is known, so `revision: 0123` keeps its digits."""
+
+
+_YamlLoader.add_constructor("tag:yaml.org,2002:null", lambda loader, node: None)
+
+
+def from_file(path: str) -> dict[str, Any]:
+    text, suffix = read_text(path), Path(path).suffix.lower()
+    entries = _properties(text, path) if suffix == ".properties" else _mapping(text, path, suffix)
+    values: dict[str, Any] = {}
+    seen: dict[str, object] = {}
+    for key, value, where in entries:
+        if value in (None, ""):
+            continue
+        name = key.lower().removeprefix("option.").replace("-", "_")
+        values |= convert(name, value, f"{where}: {key}")
+        if seen.setdefault(name, value) != value:
+            raise ValueError(f"{where}: {key} is given twice, with different values")
+    return values
+
+
+def _properties(text: str, path: str) -> Iterator[tuple[str, object, str]]:
+    r"""Unlike in Java, spaces at a line's end do not count, and the backslashes of `C:\models\new` are kept."""
+    text = "\n".join(map(str.strip, text.split("\n")))
+    number = 1
+    for entry in javaproperties.parse(_BACKSLASH.sub(lambda found: found[1] or r"\\", text)):
+        if isinstance(entry, javaproperties.KeyValue):
+            if not entry.key or not {"=", ":"} & set(entry.source):
+                raise ValueError(f"{path}, line {number}: a line is like option.max_model_len=4096")
+            yield entry.key.strip(), entry.value.strip(), f"{path}, line {number}"
+        number += entry.source.count("\n")
+
+
+def _mapping(text: str, path: str, suffix: str) -> Iterator[tuple[str, object, str]]:
+    read = {".json": _json_entries, ".toml": _toml_entries}.get(suffix, _yaml_entries)
+    try:
+        entries = read(text)
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
+        raise ValueError(f"{path}: {' '.join(str(error).split())}".replace('in "<unicode string>", ', "at ")) from None
+    if entries is None:
+        raise ValueError(f"{path} must map names to values, like `max-model-len: 4096`, or be named *.properties")
+    return ((str(key), value, path) for key, value in entries)
+
+
+def _yaml_entries(text: str) -> Entries | None:
+    loader = _YamlLoader(text)
+    root = loader.get_single_node()
+    return [] if root is None else loader.construct_pairs(root, True) if isinstance(root, yaml.MappingNode) else None
+
+
+def _json_entries(text: str) -> Entries | None:
+    objects: list[Entries] = []  # the outermost is read last
+
+    def keep(entries: Entries) -> dict[str, Any]:
+        objects.append(entries)
+        return dict(entries)
+
+    return objects[-1] if isinstance(json.loads(text, object_pairs_hook=keep), dict) else None
+
+
+def _toml_entries(text: str) -> Entries | None:
+    return list(tomllib.loads(text).items())
