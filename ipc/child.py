@@ -36,7 +36,7 @@ class Launcher(Pipe):
         if now < self._next_beat:
             return False
         self._next_beat = now + HEARTBEAT_SECONDS / 2
-        if self.has_room():  # a suspended launcher must not stall the streams
+        if self.has_room():  # if the launcher is suspended the pipe fills, and a send would block this loop
             self.send(Heartbeat())
         return True
 
@@ -64,7 +64,8 @@ def _tie_to_launcher(at_its_death: signal.Signals) -> Launcher:
     launcher = Launcher(take_standard_input())
     if launcher.is_abandoned():  # it died while this process was importing, so no signal will come
         os._exit(0)
-    os.register_at_fork(after_in_child=launcher.close)  # or a plugin's helper would hide this process's death
+    # A process forked by a plugin would keep the pipe open, and the launcher would not see this one die.
+    os.register_at_fork(after_in_child=launcher.close)
     return launcher
 
 

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 KEY_VARIABLE = "TAILRACE_KEY_FILE"
 _KEY_LENGTH = 40
 _ZAP_ADDRESS = "inproc://zeromq.zap.01"
-_doorman: threading.Thread | None = None
+_zap_thread: threading.Thread | None = None
 
 
 def new_key() -> str:
@@ -73,21 +73,21 @@ def serve(socket: "zmq.Socket[bytes]", address: Address) -> None:
         socket.set(zmq.CURVE_SERVER, 0)
         return
     public, secret = _pair(address.key)
-    _start_doorman()
+    _start_zap_handler()
     socket.set(zmq.CURVE_SECRETKEY, secret)
     socket.set(zmq.CURVE_SERVER, 1)
-    socket.set(zmq.ZAP_DOMAIN, public)  # tells the doorman whom this socket admits
+    socket.set(zmq.ZAP_DOMAIN, public)  # tells the ZAP handler which public key this socket admits
 
 
-def _start_doorman() -> None:
+def _start_zap_handler() -> None:
     """Without a ZAP handler, CURVE would admit anyone who knows the public key."""
-    global _doorman
-    if _doorman is None:
+    global _zap_thread
+    if _zap_thread is None:
         # Not through `Context.socket`, or `Context.destroy` would close it under the thread that waits on it.
         zap: zmq.Socket[bytes] = zmq.Socket(zmq.Context.instance(), zmq.REP)
         zap.bind(_ZAP_ADDRESS)
-        _doorman = threading.Thread(target=_admit_key_holders, args=(zap,), name="zap", daemon=True)
-        _doorman.start()
+        _zap_thread = threading.Thread(target=_admit_key_holders, args=(zap,), name="zap", daemon=True)
+        _zap_thread.start()
 
 
 def _admit_key_holders(zap: "zmq.Socket[bytes]") -> None:

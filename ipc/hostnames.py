@@ -5,8 +5,8 @@ import socket
 
 
 def split_url(url: str) -> tuple[str, int]:
-    scheme, _, place = url.partition("://")
-    host, _, port = place.rpartition(":")
+    scheme, _, authority = url.partition("://")
+    host, _, port = authority.rpartition(":")
     if scheme != "tcp" or not host or not (port.isascii() and port.isdigit() and 0 < int(port) < 65536):
         raise ValueError(f"{url} is not of the form tcp://HOST:PORT")
     return host.strip("[]"), int(port)

@@ -32,6 +32,8 @@ class WrongKeyError(ConnectionError):
 
 
 class Lifeline:
+    """Connects a DEALER socket, and watches that connection. For a vital address, the process exits when it drops."""
+
     def __init__(self, dealer: "zmq.Socket[bytes]", address: Address) -> None:
         if address.is_vital:
             _wait_until_bound(address.url)

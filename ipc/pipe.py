@@ -17,6 +17,8 @@ class PipeClosedError(ConnectionError):
 
 
 class Pipe:
+    """One end of a socket pair, which carries `Control` messages, each after its length."""
+
     def __init__(self, end: socket.socket) -> None:
         self._end = end
         self._buffer = bytearray()

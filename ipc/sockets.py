@@ -50,8 +50,9 @@ class _Socket(Generic[M]):
     def _prepare_for(self, address: Address, max_unread: int = 0) -> None:
         """Over TCP a vanished peer closes nothing, so it is given up after some seconds of silence.
 
-        Holders of the key are pinged by ZeroMQ. It aborts the process if it pings a connection that it has stopped
-        reading, so their queue has no limit. Others keep the limit and may not know pings: the kernel watches them.
+        Peers that hold the key are watched with ZeroMQ's pings. libzmq aborts the process if it pings a connection
+        that it has stopped reading, so their receive queue has no limit. Other peers keep the limit, and their library
+        may not answer pings, so TCP keep-alives watch them instead.
         """
         silence_ms = round(SILENCE_SECONDS * 1000)
         self.socket.set(zmq.RCVHWM, 0 if address.key else max_unread)
@@ -74,6 +75,8 @@ class _Socket(Generic[M]):
 
 
 class Hub(_Socket[M]):
+    """A bound ROUTER socket, which sends typed messages to its peers and receives theirs."""
+
     def __init__(
         self, addresses: list[Address], messages: Any, *, max_queued: int = 0, max_message_bytes: int = -1
     ) -> None:
@@ -126,7 +129,7 @@ class Hub(_Socket[M]):
 
 
 class Link(_Socket[M]):
-    """What is sent before the hub is up waits for it, and a connection that drops is made again.
+    """A DEALER socket to one hub. What is sent before the hub is up waits, and a connection that drops is made again.
 
     A TCP link made `once`, or to a vital address, is connected when the constructor returns, and never again; the
     constructor waits for that, and raises an `OSError` that says what stood in the way.

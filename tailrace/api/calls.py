@@ -27,6 +27,8 @@ _CHAT_OPTIONS = {
 
 
 class Calls:
+    """The base of `LLM` and `Client`: it turns prompts and `SamplingParams` into requests on a `Session`."""
+
     def __init__(self, session: Session, close: Callable[[], None]) -> None:
         self._session = session
         self._defaults = dict(NEUTRAL)
@@ -206,7 +208,7 @@ def _run_all(
                     error.add_note(f"in the prompt at index {index}")
                 raise
     except BaseException:
-        for result in reversed(results):  # the last first, so that none takes a place that another leaves
+        for result in reversed(results):  # newest first, or aborting a running one would start a waiting one
             result.abort()
         raise
     return results

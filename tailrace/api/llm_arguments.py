@@ -29,6 +29,8 @@ _LISTS = {field.name for field in msgspec.structs.fields(Settings) if field.defa
 
 @dataclass(kw_only=True)
 class KvCacheConfig:
+    """TensorRT-LLM's options of the KV cache, as far as they apply here."""
+
     enable_block_reuse: bool = True
     max_tokens: int | None = None
     free_gpu_memory_fraction: float | None = None  # taken as `gpu_memory_utilization`, which counts the weights too

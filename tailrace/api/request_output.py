@@ -23,6 +23,8 @@ _decode = msgspec.msgpack.Decoder(Record).decode
 
 
 class RequestOutput(GenerationResultBase):
+    """Wait for it with `result` or `await`, or iterate over it to get each step of a stream."""
+
     def __init__(
         self,
         ticket: Ticket,

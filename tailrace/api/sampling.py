@@ -10,7 +10,7 @@ from tailrace.ipc.generation import Grammar
 
 Json = dict[str, Any]
 
-# Each with the values that ask for nothing.
+# Unsupported fields, each with the values that leave it switched off.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "exclude_input_from_output": (True,),
     "length_penalty": (None, 0, 1),
@@ -92,7 +92,7 @@ class SamplingParams:
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True  # text is always spelt as the tokens spell it
 
-    # Refused unless they ask for nothing.
+    # Not supported: refused unless they are left switched off.
     exclude_input_from_output: bool = True
     use_beam_search: bool = False
     length_penalty: float | None = None

@@ -26,7 +26,7 @@ ABORTED = Error(499, "the request was aborted")
 
 
 class Ticket(Inbox):
-    """One request, as its connection's receiver."""
+    """One submitted request: the caller reads its chunks from here, and the connection delivers them here."""
 
     def __init__(self, session: "Session", number: int, route: str, body: Raw) -> None:
         super().__init__(session._wake_soon)
@@ -52,6 +52,8 @@ class Ticket(Inbox):
 
 
 class Session:
+    """Sends up to `max_open` requests at a time, fewer while the engine answers 429, and fills each one's `Ticket`."""
+
     def __init__(self, address: Address, max_open: int = 1024) -> None:
         self.failure: str | None = None  # why it takes no more requests
         self._max_open = self._window = max_open
@@ -154,7 +156,7 @@ class Session:
         ticket.request = None
         ticket.end(error)
         if self._backlog:
-            self._loop.call_soon(self._send)  # not at once: this may be one of many aborts
+            self._loop.call_soon(self._send)  # later, as the next in the backlog may be about to be aborted
 
     def _narrow(self) -> None:
         """The engine is full: send one request for each that ends, and try for more now and then."""

@@ -18,6 +18,8 @@ _SILENT_TICKS = 28
 
 
 class WatchedConnection(Connection):
+    """Calls `on_loss` with the reason when the engine disconnects or falls silent while an answer is awaited."""
+
     def __init__(self, address: Address, on_loss: Callable[[str], None]) -> None:
         super().__init__(address)
         self._address = address

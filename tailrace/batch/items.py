@@ -22,6 +22,8 @@ _BINARY_STARTS = ("PK\x03\x04", "\x1f\udc8b", "%PDF-", "PAR1", "{\\rtf")
 
 @dataclass(slots=True)
 class Item:
+    """One line of the input."""
+
     number: int  # from 1, without the blank lines
     line: int
     size: int
@@ -75,7 +77,7 @@ def _find_format(path: str, first: str) -> str:
 def _read_request(text: str, item: Item) -> tuple[str, str] | None:
     try:
         request = msgspec.json.decode(text)
-        json.dumps(request)  # it gives up at a smaller depth
+        json.dumps(request)  # the row's id needs this, and it fails on deep nesting that msgspec accepts
     except (msgspec.DecodeError, RecursionError, ValueError) as error:
         return "invalid_json_line", f"not valid JSON ({error})"
     if not isinstance(request, dict):

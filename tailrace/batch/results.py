@@ -21,6 +21,8 @@ class _Row(msgspec.Struct):
 
 
 class Results:
+    """Writes the rows. To resume a run, it first checks that the rows already in the file came from this input."""
+
     def __init__(self, file: BinaryIO, path: str | None, overwrite: bool = False) -> None:
         """`path` is None for a pipe or a terminal, where nothing can be resumed."""
         self.num_rows = 0

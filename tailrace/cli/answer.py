@@ -9,11 +9,13 @@ import msgspec
 
 from tailrace.errors import RequestError
 
-# What a model writes must not steer the terminal.
+# Control characters are removed on a terminal, or a model's output could move the cursor or change its settings.
 _CONTROLS = dict.fromkeys(code for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t")
 
 
 class Answer:
+    """Shows one answer, and keeps its text for the conversation's history."""
+
     def __init__(self) -> None:
         self.texts: list[str] = []
         self._finish_reason: str | None = None

@@ -90,7 +90,8 @@ def open_session(arguments: argparse.Namespace) -> Iterator["Session"]:
     else:
         from tailrace.api.engine_process import EngineProcess
 
-        engine = EngineProcess(msgspec.structs.replace(settings, log_stats=False))  # they would cut into the output
+        # Lines of statistics would appear in the middle of the answer.
+        engine = EngineProcess(msgspec.structs.replace(settings, log_stats=False))
         session, close = engine.session, engine.close
     try:
         yield session

@@ -31,6 +31,8 @@ _SILENCE_SECONDS = 600.0
 
 
 class Conversation:
+    """Reads questions and commands, shows each answer, and keeps the turns that are sent with the next question."""
+
     def __init__(self, ask: Ask, opening: list[Json], fields: Json) -> None:
         self._ask = ask
         self._opening = opening
@@ -117,6 +119,8 @@ def over_zeromq(session: "Session", body: bytes) -> Stream:
 
 
 class HttpServer:
+    """A client of any OpenAI-compatible server."""
+
     def __init__(self, url: str, api_key: str | None) -> None:
         self._url = urlsplit(url)
         self._base = self._url.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1")
@@ -141,13 +145,13 @@ class HttpServer:
                 link.sock.settimeout(_SILENCE_SECONDS)
                 with link.getresponse() as response:
                     if response.status != 200:
-                        raise RequestError(_complaint(response), response.status)
+                        raise RequestError(_error_message(response), response.status)
                     yield from response
         except (OSError, http.client.HTTPException) as error:
             raise EngineError(f"no answer from {self._url.geturl()}: {error}") from None
 
 
-def _complaint(response: http.client.HTTPResponse) -> str:
+def _error_message(response: http.client.HTTPResponse) -> str:
     try:
         return str(msgspec.json.decode(response.read())["error"]["message"])
     except (msgspec.DecodeError, LookupError, TypeError):

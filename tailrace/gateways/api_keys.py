@@ -4,7 +4,7 @@ import hmac
 
 
 class ApiKeys:
-    """With none, everybody is admitted."""
+    """Checks an Authorization header against --api-key. With no keys, everybody is admitted."""
 
     def __init__(self, keys: list[str]) -> None:
         self._credentials = [f"bearer {key}".encode() for key in keys]

@@ -1,4 +1,4 @@
-"""How every gateway lives and ends: it beats while its launcher is there, and leaves no client without an answer."""
+"""How every gateway lives and ends: it sends heartbeats until told to stop, and then answers every open request."""
 
 import asyncio
 
@@ -36,7 +36,7 @@ async def serve_until_stopped(launcher: Launcher, connection: Connection) -> Non
 
 
 async def _take_last_chunks(connection: Connection) -> None:
-    """A router that lives ends each request itself, and a busy gateway may be far behind it."""
+    """If the router is alive it ends each request itself, and a busy gateway may still have those chunks to read."""
     num_quiet_turns = 0
     while connection.is_waiting and num_quiet_turns < _LAST_TURNS:
         num_messages = connection.num_messages

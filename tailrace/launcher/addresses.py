@@ -31,7 +31,7 @@ def plan_ports(settings: Settings, task: Task | None) -> Ports:
         key = curve.require_key(settings.key_file, "an engine of several hosts or tasks")
         host = _master_host(task)
         nodes.append(Address(tcp_url(host, task.master_port), key))
-        # torch.distributed takes ports as it likes, so nothing is gained by fixing these two.
+        # These two are any free ports. Fixed ones would not help a firewall, as torch.distributed opens others anyway.
         with listen(host, 0) as one, listen(host, 0) as another:
             public.plans.append(Address(tcp_url(host, one.getsockname()[1]), key))
             store = tcp_url(host, another.getsockname()[1]).removeprefix("tcp://")
@@ -51,9 +51,9 @@ def _endpoint(settings: Settings) -> list[Address]:
     url = settings.endpoint
     if url is None:
         return []
-    scheme, _, place = url.partition("://")
-    if scheme == "ipc" and place and not place.startswith("@"):
-        _check_unused(place)
+    scheme, _, path = url.partition("://")
+    if scheme == "ipc" and path and not path.startswith("@"):
+        _check_unused(path)
         return [Address(url)]
     try:
         split_url(url)

@@ -7,6 +7,8 @@ _LONGEST_WAIT_SECONDS = 30.0
 
 
 class Backoff:
+    """The wait doubles with each restart of the last ten minutes."""
+
     def __init__(self, max_restarts: int) -> None:
         self._max_restarts = max_restarts
         self._recent: deque[float] = deque()

@@ -36,7 +36,9 @@ def module_command(module: str) -> tuple[list[str], dict[str, str]]:
 def start_module(
     module: str, inherited: Sequence[int] = (), blocked: Sequence[signal.Signals] = (signal.SIGINT,)
 ) -> tuple[subprocess.Popen[bytes], Pipe]:
-    """It is born with these signals blocked: Ctrl-C reaches the whole group, and is its parent's to act on."""
+    """The process starts with these signals blocked, because Ctrl-C reaches the whole group and only the parent
+    should act on it.
+    """
     command, environment = module_command(module)
     ours, theirs = socket.socketpair()
     before = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
@@ -66,7 +68,7 @@ class Child(ABC):
         self.name = f"{role}-{next(_numbers)}"
         self.is_ready = False
         self.startup_error: str | None = None  # why it could not start
-        self.is_importing = False  # code that the engine's owner has named, which holds its loop up
+        self.is_importing = False  # it is loading a user's module, and sends no heartbeat meanwhile
         self.num_silent_ticks = self.num_suspended_ticks = 0
 
     def __str__(self) -> str:
@@ -83,7 +85,7 @@ class Child(ABC):
 
     @abstractmethod
     def hang_up(self) -> None:
-        """Nothing more is heard from it."""
+        """Closes the pipe: no further message or exit is reported, and the child takes it as the order to exit."""
 
     @abstractmethod
     def kill(self, grace_seconds: float = 0.0) -> None: ...

@@ -34,7 +34,7 @@ async def launch(
         cluster = processes.enter_context(Cluster(ports.nodes, task)) if ports.nodes else None
         supervisor = Supervisor(settings, gateways, listener, cluster.hosts_by_rank() if cluster else {})
         processes.callback(supervisor.close)
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # asyncio's own would not interrupt a download
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # asyncio's handler waits for a blocking download
         model = resolve_model(settings)
         loop.add_signal_handler(signal.SIGINT, supervisor.end)
         loop.add_signal_handler(signal.SIGTERM, supervisor.drain)
@@ -57,7 +57,7 @@ async def launch(
 
 
 async def until_started(supervisor: Supervisor) -> bool:
-    """False if the engine was told to stop first. Raises `EngineError` with a child's startup_error."""
+    """False if the engine was told to stop first. Raises `EngineError` if a child could not start."""
     bar = LoadingBar()
     supervisor.observers.append(bar)
     started = asyncio.ensure_future(supervisor.started.wait())

@@ -17,7 +17,8 @@ def is_stuck(child: Child, num_start_ticks: int | None) -> bool:
     is_loading = child.is_importing or not child.is_ready
     if not is_loading and child.role != "rank":
         return child.num_silent_ticks > _SILENT_TICKS[child.role]
-    # No heartbeat is due from it, so only its state can show that it is frozen. A rank's steps have a deadline too.
+    # Ranks and children that are loading send no heartbeats, so ask the system whether the process is suspended.
+    # A rank that hangs in a step is caught elsewhere, by --step-timeout.
     child.num_suspended_ticks = child.num_suspended_ticks + 1 if child.is_suspended() else 0
     if child.num_suspended_ticks > _SUSPENDED_TICKS:
         return True

@@ -12,6 +12,8 @@ _QUIET: dict[str, Any] = {"delay": 0.5, "leave": False, "disable": None}
 
 
 class DownloadBar(tqdm):  # type: ignore[type-arg]
+    """The bar that the hub's library draws while it downloads a model."""
+
     def __init__(self, *arguments: Any, **options: Any) -> None:
         options.pop("name", None)
         super().__init__(*arguments, **options | _QUIET)
@@ -22,6 +24,8 @@ class DownloadBar(tqdm):  # type: ignore[type-arg]
 
 
 class LoadingBar(Observer):
+    """Shows how much of the weights rank 0 has loaded."""
+
     def __init__(self) -> None:
         self._bar: Any = None
 

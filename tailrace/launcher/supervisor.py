@@ -45,6 +45,12 @@ class Observer:
 
 
 class Supervisor:
+    """Starts a child for each slot (a role and an index), and replaces those that die, by the table above.
+
+    The children are spawned by the constructor, and wait for `begin`. `started` is set once all of them are ready.
+    `ended` resolves when the engine is to stop, with an `EngineError` if it failed; `close` then ends the children.
+    """
+
     def __init__(
         self, settings: Settings, gateways: Sequence[str], listener: int | None, hosts_by_rank: Mapping[int, RemoteHost]
     ) -> None:
@@ -68,7 +74,7 @@ class Supervisor:
         """The children have been importing while the model was found; now tell them of it."""
         self._start = template
         for child in self._children.values():
-            self._introduce(child)
+            self._send_start(child)
         self._tick()
 
     def children(self, role: Role) -> list[Child]:
@@ -78,7 +84,7 @@ class Supervisor:
         slots: Iterator[Slot] = (("worker", index) for index in itertools.count())
         for slot in itertools.islice((slot for slot in slots if slot not in self._modules), count):
             self._modules[slot], self._hosts[slot] = "tailrace.workers", host
-            self._fill(slot)
+            self._start_child(slot)
 
     def remove_workers(self, host: RemoteHost) -> None:
         for slot in [slot for slot, where in self._hosts.items() if where is host and slot[0] == "worker"]:
@@ -86,19 +92,20 @@ class Supervisor:
             self._backoffs.pop(slot, None)
 
     def drain(self) -> None:
+        """Refuses new requests, and ends the engine when the open ones have finished or their time is up."""
         if not self.started.is_set():
             self.end()
             return
         log.info("finishing open requests, for up to %g s", self._settings.drain_timeout)
-        self._tell("router", control.Drain())
+        self._send_to("router", control.Drain())
         self._loop.call_later(self._settings.drain_timeout, self.end)
 
     def end(self, failure: str | None = None) -> None:
         if self.ended.done():
             return
         stop = control.Stop(f"the engine has stopped: {failure}" if failure else "the server is shutting down")
-        self._tell("router", stop)
-        self._tell("gateway", stop)
+        self._send_to("router", stop)
+        self._send_to("gateway", stop)
         if failure:
             self.ended.set_exception(EngineError(failure))
         else:
@@ -118,37 +125,37 @@ class Supervisor:
         inherited = [self._listener] if slot[0] == "gateway" and self._listener is not None else []
         return LocalChild(*slot, self._modules[slot], inherited)
 
-    def _fill(self, slot: Slot) -> None:
+    def _start_child(self, slot: Slot) -> None:
         self._children[slot] = self._spawn(slot)
-        self._introduce(self._children[slot])
+        self._send_start(self._children[slot])
 
-    def _introduce(self, child: Child) -> None:
+    def _send_start(self, child: Child) -> None:
         assert self._start is not None
         start = replace(self._start, role=child.role, index=child.index, name=child.name, listener=self._listener)
         child.send(replace(start, incarnation=self._incarnation, local_rank=child.index))
-        child.watch(self._hear, self._on_exit)
+        child.watch(self._on_message, self._on_exit)
         for observer in self.observers:
             observer.on_start(child)
 
     def _restart(self, slots: list[Slot]) -> None:
-        is_vacant = slots[0] in self._modules and slots[0] not in self._children  # a host may have left, or come
+        is_vacant = slots[0] in self._modules and slots[0] not in self._children  # hosts come and go meanwhile
         if is_vacant and not self.ended.done():
             self._num_restarts[slots[0][0]] += 1
             for slot in slots:
-                self._fill(slot)
-            self._publish()
+                self._start_child(slot)
+            self._publish_roster()
 
-    def _tell(self, role: Role, message: Control) -> None:
+    def _send_to(self, role: Role, message: Control) -> None:
         for child in self.children(role) if self._start else ():
             child.send(message)
 
-    def _hear(self, child: Child, message: Control) -> None:
+    def _on_message(self, child: Child, message: Control) -> None:
         match message:
             case control.Ready():
                 self.notice = message.notice or self.notice
-                if child.role != "rank":  # only one that cannot even start counts towards giving up
+                if child.role != "rank":  # others count towards --max-restarts only if they die before this
                     self._backoffs.pop((child.role, child.index), None)
-                self._publish()
+                self._publish_roster()
             case control.StepOverdue(incarnation) if incarnation == self._incarnation:
                 self._replace_ranks(f"a step took more than {self._settings.step_timeout:g} s")
             case control.Drained():
@@ -159,33 +166,33 @@ class Supervisor:
     def _on_exit(self, child: Child, exit_reason: str | None = None) -> None:
         assert self._start is not None
         slot, exit_reason = (child.role, child.index), exit_reason or child.startup_error or child.exit_reason()
-        spoils_start = not self.started.is_set() and (child.role == "rank" or not child.is_ready)
-        if spoils_start or child.role in ("router", "scheduler") or self.ended.done():
+        fails_startup = not self.started.is_set() and (child.role == "rank" or not child.is_ready)
+        if fails_startup or child.role in ("router", "scheduler") or self.ended.done():
             self.end(exit_reason)
         elif child.role == "rank":
             self._replace_ranks(exit_reason)
         else:
             del self._children[slot]
             if child.role == "worker":
-                self._tell("router", control.WorkerLost(child.name, child.take_suspect(self._start.folder)))
+                self._send_to("router", control.WorkerLost(child.name, child.take_suspect(self._start.folder)))
             for observer in self.observers:
                 observer.on_death(child)
-            self._restart_later([slot], exit_reason, is_free=child.is_ready)
+            self._restart_later([slot], exit_reason, skips_backoff=child.is_ready)
 
     def _replace_ranks(self, cause: str) -> None:
         slots = [slot for slot in self._modules if slot[0] == "rank"]
         for slot in slots:
             self._children.pop(slot).kill()
-        self._tell("scheduler", control.RanksLost(self._incarnation))
+        self._send_to("scheduler", control.RanksLost(self._incarnation))
         self._incarnation += 1
-        self._restart_later(slots, cause, is_free=False)
+        self._restart_later(slots, cause, skips_backoff=False)
 
-    def _restart_later(self, slots: list[Slot], cause: str, *, is_free: bool) -> None:
-        self._publish()
+    def _restart_later(self, slots: list[Slot], cause: str, *, skips_backoff: bool) -> None:
+        self._publish_roster()
         if slots[0] not in self._modules:
             log.warning("%s", cause)
             return
-        wait = 0.0 if is_free else self._backoffs[slots[0]].next_wait(self._loop.time())
+        wait = 0.0 if skips_backoff else self._backoffs[slots[0]].next_wait(self._loop.time())
         if wait is None:
             joined = self._hosts.get(slots[0]) if slots[0][0] == "worker" else None
             give_up = joined.dismiss if joined else self.end
@@ -203,17 +210,17 @@ class Supervisor:
                 child.kill()
                 self._on_exit(child, f"{child} stopped answering")
 
-    def _publish(self) -> None:
+    def _publish_roster(self) -> None:
         ready = {slot: child for slot in self._modules if (child := self._children.get(slot)) and child.is_ready}
         if len(ready) == len(self._modules):
             self.started.set()
         processes = [Process(*slot, child.pid, child.host) for slot, child in ready.items()]
         has_ranks = all(slot in ready for slot in self._modules if slot[0] == "rank")
-        self._tell("router", control.Roster(processes, dict(self._num_restarts), has_ranks, self.started.is_set()))
+        self._send_to("router", control.Roster(processes, dict(self._num_restarts), has_ranks, self.started.is_set()))
 
 
 def _modules(settings: Settings, gateways: Sequence[str]) -> dict[Slot, str]:
-    """The slowest to start come first."""
+    """The module that each slot runs. They are spawned in this order, so the slowest to start come first."""
     by_role: dict[Role, Sequence[str]] = {
         "rank": [rank_module(settings)] * settings.tensor_parallel_size,
         "router": ["tailrace.workers.router"],

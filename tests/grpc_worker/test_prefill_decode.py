@@ -32,9 +32,9 @@ class Fleet:
 
     model: transformers.PreTrainedModel
     name: str
-    one: Engine  # lends and borrows
+    one: Engine  # producer and consumer
     two: Engine  # the same, on two ranks
-    decoder: Engine  # borrows
+    decoder: Engine  # consumer
     ports: dict[str, int]
     stranger: Hub
     unclaimed: str  # the parameters of a lease on `two`, taken first so that it runs out while the other tests run

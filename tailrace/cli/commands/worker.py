@@ -14,10 +14,10 @@ def run(arguments: argparse.Namespace) -> None:
     from setproctitle import setproctitle
 
     from tailrace.ipc.child import start_logging
-    from tailrace.launcher.multinode.node import lend_workers
+    from tailrace.launcher.multinode.node import join_with_workers
 
     if not 0 <= arguments.num_postprocess_workers <= 256:
         raise ValueError("--num-postprocess-workers must be from 0, which means 1, to 256")
     setproctitle(f"tailrace worker --join {arguments.join}")
     start_logging("node", arguments.log_level)
-    lend_workers(arguments.join, max(1, arguments.num_postprocess_workers), arguments.key_file)
+    join_with_workers(arguments.join, max(1, arguments.num_postprocess_workers), arguments.key_file)

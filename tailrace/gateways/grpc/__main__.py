@@ -14,7 +14,7 @@ _FLUSH_SECONDS = 2
 
 
 async def _serve(start: Start, launcher: child.Launcher) -> None:
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # it would repeat, less clearly, what is raised
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # gRPC's own log only repeats the exceptions that it raises
     try:
         import grpc
 
@@ -25,7 +25,7 @@ async def _serve(start: Start, launcher: child.Launcher) -> None:
     options = {
         "grpc.max_receive_message_length": min(settings.max_grpc_request_bytes, 2**31 - 1),
         "grpc.so_reuseport": 0,
-        "grpc.http2.max_ping_strikes": 0,  # a gateway keeps its idle connections alive with pings
+        "grpc.http2.max_ping_strikes": 0,  # or SMG would be cut off for pinging its idle connections
     }
     server = grpc.aio.server(handlers=handlers(start, connection), options=list(options.items()))
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
@@ -41,7 +41,7 @@ async def _serve(start: Start, launcher: child.Launcher) -> None:
 
 def main(start: Start, launcher: child.Launcher) -> None:
     if start.listener is not None:
-        os.close(start.listener)  # the HTTP port is the other gateways'
+        os.close(start.listener)  # every gateway inherits the HTTP socket, and this one has no use for it
     uvloop.run(_serve(start, launcher))
 
 

@@ -30,6 +30,8 @@ _MAX_INT32 = 2**31 - 1
 
 
 class About:
+    """Answers from the settings, the model's files and the router's status, and never touches a generation."""
+
     def __init__(self, start: Start, connection: Connection) -> None:
         self._start = start
         self._connection = connection
@@ -63,15 +65,18 @@ class About:
 
     async def server_info(self, request: Any, context: Any) -> Any:
         settings, requests = self._start.settings, (await self._connection.status()).requests
-        lends, borrows = settings.kv_transfer_port is not None, bool(settings.kv_transfer_peer)
+        produces, consumes = settings.kv_transfer_port is not None, bool(settings.kv_transfer_peer)
+        kv_role = (
+            "kv_both" if produces and consumes else "kv_producer" if produces else "kv_consumer" if consumes else ""
+        )
         return pb.GetServerInfoResponse(
             active_requests=requests.running + requests.waiting,
             uptime_seconds=time.monotonic() - self._began,
             server_type="vllm-grpc",
-            # Under this name the gateway passes one leg's parameters to the other unchanged.
-            kv_connector="NixlConnector" if lends or borrows else "",
-            kv_role="kv_both" if lends and borrows else "kv_producer" if lends else "kv_consumer" if borrows else "",
-            kv_engine_id=Path(self._start.folder).name if lends or borrows else "",
+            # For this connector, SMG passes the prefill engine's parameters to the decode engine unchanged.
+            kv_connector="NixlConnector" if kv_role else "",
+            kv_role=kv_role,
+            kv_engine_id=Path(self._start.folder).name if kv_role else "",
             data_parallel_size=1,
             block_size=TOKENS_PER_BLOCK,
             max_num_seqs=settings.max_num_seqs,

@@ -30,6 +30,8 @@ async def fail(context: Any, error: Error) -> None:
 
 
 class Generations:
+    """Relays each `Generate` call to the router, and keeps the open ones so that `Abort` can find them by id."""
+
     def __init__(self, settings: Settings, connection: Connection) -> None:
         self._settings = settings
         self._connection = connection

@@ -13,7 +13,7 @@ from tailrace.ipc.control import Address, Start
 from tailrace.ipc.lifeline import SILENCE_SECONDS
 from tailrace.ipc.sockets import Hub, Sent
 from tailrace.launcher.multinode.file_sync import FileSync
-from tailrace.launcher.multinode.handshake import objection
+from tailrace.launcher.multinode.handshake import refusal
 from tailrace.launcher.multinode.remote import RemoteHost
 from tailrace.launcher.multinode.topology import Task
 from tailrace.launcher.supervisor import Supervisor
@@ -23,23 +23,25 @@ _GOODBYE_SECONDS = 2.0
 
 
 class Cluster:
+    """Admits or refuses each node that connects, passes its messages to its `RemoteHost`, and notices when it goes."""
+
     def __init__(self, addresses: list[Address], task: Task | None) -> None:
         self._hub: Hub[nodes.FromNode] = Hub(addresses, nodes.FromNode)
         self._task = task
         self._loop = asyncio.get_running_loop()
-        self._seats = {index: RemoteHost(f"node {index}") for index in range(1, task.count if task else 0)}
+        self._rank_hosts = {index: RemoteHost(f"node {index}") for index in range(1, task.count if task else 0)}
         self._present: dict[bytes, RemoteHost] = {}
         self._waiting: dict[bytes, nodes.Offer] = {}
 
     def hosts_by_rank(self) -> dict[int, RemoteHost]:
         share = len(self._task.ranks) if self._task else 0
-        return {index * share + i: seat for index, seat in self._seats.items() for i in range(share)}
+        return {index * share + i: rank_host for index, rank_host in self._rank_hosts.items() for i in range(share)}
 
     def begin(self, supervisor: Supervisor, start: Start) -> None:
         self._supervisor, self._start = supervisor, start
         if self._task:
             where = f"{self._task.master_addr}:{self._task.master_port}"
-            log.info("waiting at %s for %d more of %d nodes", where, len(self._seats), self._task.count)
+            log.info("waiting at %s for %d more of %d nodes", where, len(self._rank_hosts), self._task.count)
         self._loop.add_reader(self._hub.socket.get(zmq.FD), self._read)  # type: ignore[arg-type]
         self._tick()
 
@@ -47,7 +49,7 @@ class Cluster:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        """Waits for the nodes to hang up: a link that drops takes what was unread with it."""
+        """Waits for the nodes to hang up. Closing first could discard a `Farewell` that a node has not read yet."""
         failure = f"the engine has stopped: {error}" if isinstance(error, Exception) else None
         self._loop.remove_reader(self._hub.socket.get(zmq.FD))  # type: ignore[arg-type]
         peers, deadline = {*self._present, *self._waiting}, time.monotonic() + _GOODBYE_SECONDS
@@ -62,7 +64,7 @@ class Cluster:
     def _send(self, peer: bytes, message: nodes.ToNode) -> None:
         if not self._hub.socket.closed:
             self._hub.send(peer, message)
-            self._loop.call_soon(self._read)  # a send can swallow the signal that a message has come
+            self._loop.call_soon(self._read)  # ZeroMQ's descriptor is edge-triggered, and a send can use the edge up
 
     def _read(self) -> None:
         while not self._hub.socket.closed and self._hub.is_readable():
@@ -83,47 +85,49 @@ class Cluster:
         for peer in [*self._present, *self._waiting]:
             if self._hub.send(peer, nodes.Pulse()) is Sent.GONE:
                 self._lose(peer)
-        for peer, offer in list(self._waiting.items()):
-            if not self._must_wait(offer):
+        for peer, hello in list(self._waiting.items()):
+            if not self._must_wait(hello):
                 del self._waiting[peer]
-                self._consider(peer, offer)
+                self._answer_hello(peer, hello)
         self._read()
 
-    def _must_wait(self, offer: nodes.Offer) -> bool:
-        """Workers join a running engine."""
-        is_early = isinstance(offer, nodes.OfferWorkers) and not self._supervisor.started.is_set()
+    def _must_wait(self, hello: nodes.Offer) -> bool:
+        """Workers are admitted only once the engine has started, and nobody is admitted while it stops."""
+        is_early = isinstance(hello, nodes.OfferWorkers) and not self._supervisor.started.is_set()
         return self._supervisor.ended.done() or is_early
 
-    def _consider(self, peer: bytes, offer: nodes.Offer) -> None:
-        if reason := objection(offer, self._start, self._task):
+    def _answer_hello(self, peer: bytes, hello: nodes.Offer) -> None:
+        if reason := refusal(hello, self._start, self._task):
             log.warning("turned a node away: %s", reason)
             self._send(peer, nodes.Farewell(reason))
-            if isinstance(offer, nodes.OfferRanks) and not self._supervisor.started.is_set():
+            if isinstance(hello, nodes.OfferRanks) and not self._supervisor.started.is_set():
                 self._supervisor.end(reason)
-        elif isinstance(offer, nodes.OfferWorkers):
-            log.info("%s joins with %d worker%s", offer.host, offer.count, "s" * (offer.count > 1))
-            host = self._admit(peer, offer, RemoteHost("a joined host", FileSync()))
-            self._supervisor.add_workers(host, offer.count)
-        elif (seat := self._seats[offer.node_rank]).is_present:
-            self._take_over(peer, offer, seat)
+        elif isinstance(hello, nodes.OfferWorkers):
+            log.info("%s joins with %d worker%s", hello.host, hello.count, "s" * (hello.count > 1))
+            host = self._admit(peer, hello, RemoteHost("a joined host", FileSync()))
+            self._supervisor.add_workers(host, hello.count)
+        elif (rank_host := self._rank_hosts[hello.node_rank]).is_present:
+            self._take_over(peer, hello, rank_host)
         else:
-            log.info("%s (%s) has connected", seat.title, offer.host)
-            self._admit(peer, offer, seat)
+            log.info("%s (%s) has connected", rank_host.title, hello.host)
+            self._admit(peer, hello, rank_host)
 
-    def _take_over(self, peer: bytes, offer: nodes.OfferRanks, seat: RemoteHost) -> None:
-        """It may be the same node, back before its old connection has timed out here; if not, it is a twin."""
+    def _take_over(self, peer: bytes, hello: nodes.OfferRanks, rank_host: RemoteHost) -> None:
+        """A node claims a --node-rank that is taken. It may be the same node, back before its old connection has timed
+        out here, so wait for that. If the old connection lives on, two hosts were given the same --node-rank.
+        """
 
         def look_again() -> None:
-            if seat.is_present:
-                self._send(peer, nodes.Farewell(f"{seat.title} is connected already, from {seat.hostname}"))
+            if rank_host.is_present:
+                self._send(peer, nodes.Farewell(f"{rank_host.title} is connected already, from {rank_host.hostname}"))
             else:
-                self._waiting[peer] = offer
+                self._waiting[peer] = hello
 
         self._loop.call_later(SILENCE_SECONDS + 2, look_again)
 
-    def _admit(self, peer: bytes, offer: nodes.Offer, host: RemoteHost) -> RemoteHost:
+    def _admit(self, peer: bytes, hello: nodes.Offer, host: RemoteHost) -> RemoteHost:
         self._present[peer] = host
-        host.arrive(offer.host, partial(self._send, peer))
+        host.arrive(hello.host, partial(self._send, peer))
         return host
 
     def _lose(self, peer: bytes) -> None:

@@ -21,7 +21,7 @@ _MODULES = "modules"
 
 
 class FileSync:
-    """For one node, which gets each file once."""
+    """Chooses the files that an order needs, for one node, and sends that node each file only once."""
 
     def __init__(self) -> None:
         self._sent: set[str] = set()
@@ -81,7 +81,7 @@ def _pieces(name: str, path: Path) -> list[FilePiece]:
     try:
         data = path.read_bytes()
     except OSError:
-        return []  # the worker that misses it says so
+        return []  # the worker that needs this file reports that it is missing
     return [FilePiece(name, data[first : first + _PIECE_BYTES]) for first in range(0, len(data) or 1, _PIECE_BYTES)]
 
 

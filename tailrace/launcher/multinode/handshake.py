@@ -15,53 +15,54 @@ from tailrace.ipc.settings import ABOUT, Settings
 from tailrace.launcher.multinode.topology import Task
 
 
-def offer_ranks(task: Task, settings: Settings, model: ModelInfo | None, problem: str | None) -> OfferRanks:
+def hello_with_ranks(task: Task, settings: Settings, model: ModelInfo | None, problem: str | None) -> OfferRanks:
     return OfferRanks(
         version=metadata.version("tailrace"),
         host=socket.gethostname(),
         node_rank=task.index,
         nnodes=task.count,
-        settings=_given(settings),
+        settings=_non_default(settings),
         config_digest=config_digest(model.folder).hex() if model else "",
         problem=problem,
     )
 
 
-def offer_workers(count: int) -> OfferWorkers:
+def hello_with_workers(count: int) -> OfferWorkers:
     return OfferWorkers(
         version=metadata.version("tailrace"), host=socket.gethostname(), count=count, installed_plugins=_plugins()
     )
 
 
-def objection(offer: Offer, start: Start, task: Task | None) -> str | None:
-    if offer.version != (version := metadata.version("tailrace")):
-        return f"{offer.host} has Tailrace {offer.version}, and the engine has {version}"
-    if isinstance(offer, OfferRanks):
-        return _objection_to_ranks(offer, start, task)
+def refusal(hello: Offer, start: Start, task: Task | None) -> str | None:
+    """Why this node cannot join, or None if it can."""
+    if hello.version != (version := metadata.version("tailrace")):
+        return f"{hello.host} has Tailrace {hello.version}, and the engine has {version}"
+    if isinstance(hello, OfferRanks):
+        return _refusal_of_ranks(hello, start, task)
     if start.settings.worker_endpoint is None:
         return "the engine takes no workers: it was started without --worker-endpoint"
-    if different := set(offer.installed_plugins) ^ set(_plugins()):
-        return f"these plugins are installed on only one of {offer.host} and the engine's host: {sorted(different)}"
+    if different := set(hello.installed_plugins) ^ set(_plugins()):
+        return f"these plugins are installed on only one of {hello.host} and the engine's host: {sorted(different)}"
     return None
 
 
-def _objection_to_ranks(offer: OfferRanks, start: Start, task: Task | None) -> str | None:
-    node = f"node {offer.node_rank} ({offer.host})"
+def _refusal_of_ranks(hello: OfferRanks, start: Start, task: Task | None) -> str | None:
+    node = f"node {hello.node_rank} ({hello.host})"
     count = task.count if task else 1
-    if offer.nnodes != count or not 0 < offer.node_rank < count:
-        return f"{node} was started as one of {offer.nnodes} hosts, and the first as one of {count}"
-    if offer.problem:
-        return f"{node}: {offer.problem}"
-    if offer.config_digest != config_digest(start.model.folder).hex():
+    if hello.nnodes != count or not 0 < hello.node_rank < count:
+        return f"{node} was started as one of {hello.nnodes} hosts, and the first as one of {count}"
+    if hello.problem:
+        return f"{node}: {hello.problem}"
+    if hello.config_digest != config_digest(start.model.folder).hex():
         return f"{node} has another model: its config.json differs from the first host's"
     ours = _comparable(start.settings)
-    for name, value in offer.settings.items():
+    for name, value in hello.settings.items():
         if value != ours.get(name):
             return f"--{name.replace('_', '-')} is {value} on {node}, but {ours.get(name)} on the first host"
     return None
 
 
-def _given(settings: Settings) -> dict[str, Any]:
+def _non_default(settings: Settings) -> dict[str, Any]:
     defaults = _comparable(Settings(model=""))
     return {name: value for name, value in _comparable(settings).items() if value != defaults[name]}
 

@@ -28,38 +28,38 @@ from tailrace.ipc.model import ModelInfo
 from tailrace.ipc.settings import ABOUT, Settings
 from tailrace.ipc.sockets import Link
 from tailrace.launcher.model import resolve_model
-from tailrace.launcher.multinode.handshake import offer_ranks, offer_workers
-from tailrace.launcher.multinode.node_session import NodeSession, Terms
+from tailrace.launcher.multinode.handshake import hello_with_ranks, hello_with_workers
+from tailrace.launcher.multinode.node_session import NodeConfig, NodeSession
 from tailrace.launcher.multinode.topology import Task, find_task, forget_job
 from tailrace.launcher.runtime_dir import private_folder
 
 log = logging.getLogger("tailrace.launcher.multinode.node")
 _JOIN_SECONDS = 60.0
 _FIRST_HOST_SECONDS = 600.0  # the user's program may have much to do before it builds its engine
-_REDIAL_SECONDS = 0.25
+_RETRY_SECONDS = 0.25
 
 
-def lend_workers(address: str, count: int, key_file: str | None) -> None:
+def join_with_workers(address: str, count: int, key_file: str | None) -> None:
     url = tcp_url(*split_url(address if "://" in address else f"tcp://{address}"))
     launcher = Address(url, curve.require_key(key_file, "joining an engine"))
-    _serve(Terms(launcher, offer_workers(count), _localize_worker), _JOIN_SECONDS, math.inf)
+    _serve(NodeConfig(launcher, hello_with_workers(count), _localize_worker), _JOIN_SECONDS, math.inf)
 
 
-def lend_ranks(task: Task, settings: Settings) -> None:
+def join_with_ranks(task: Task, settings: Settings) -> None:
     key = curve.require_key(settings.key_file, "an engine of several hosts or tasks")
     model, problem = None, None
     try:
         model = resolve_model(replace(settings, speculative=None, chat_template=None))
     except ValueError as error:
-        problem = str(error)  # the first host is told, or it would wait for this one
+        problem = str(error)  # sent in the handshake; if this host just exited, the first would go on waiting for it
         log.error("%s", problem)
-    terms = Terms(
+    config = NodeConfig(
         Address(tcp_url(task.master_addr, task.master_port), key),
-        offer_ranks(task, settings, model, problem),
+        hello_with_ranks(task, settings, model, problem),
         partial(_localize_rank, task, settings, model),
         drain_seconds=settings.drain_timeout + 5,
     )
-    _serve(terms, _FIRST_HOST_SECONDS, _FIRST_HOST_SECONDS)
+    _serve(config, _FIRST_HOST_SECONDS, _FIRST_HOST_SECONDS)
 
 
 def _localize_worker(start: Start) -> Start:
@@ -73,7 +73,7 @@ def _localize_worker(start: Start) -> Start:
 
 
 def _localize_rank(task: Task, settings: Settings, model: ModelInfo | None, start: Start) -> Start:
-    assert model is not None  # or the offer would have been turned down
+    assert model is not None  # a host without the model is turned away in the handshake, and is sent no Start
     own = {name: value for name, value in asdict(settings).items() if value and ABOUT[name].hosts == "own"}
     return replace(
         start,
@@ -84,22 +84,24 @@ def _localize_rank(task: Task, settings: Settings, model: ModelInfo | None, star
     )
 
 
-def _serve(terms: Terms, first_seconds: float, later_seconds: float) -> None:
-    async def visit(link: Link[nodes.ToNode], folder: str) -> bool:
-        return await NodeSession(terms, link, folder).run()
+def _serve(config: NodeConfig, connect_seconds: float, reconnect_seconds: float) -> None:
+    """Runs one session after another, until the engine ends. The seconds are how long to try each connection."""
+
+    async def run_session(link: Link[nodes.ToNode], folder: str) -> bool:
+        return await NodeSession(config, link, folder).run()
 
     forget_job()
     with suppress(KeyboardInterrupt):
-        link = _dial(terms.launcher, first_seconds, was_there=False)
+        link = _connect(config.launcher, connect_seconds, is_reconnecting=False)
         while True:
             with private_folder() as folder:
-                if asyncio.run(visit(link, folder)):
+                if asyncio.run(run_session(link, folder)):
                     return
-            log.warning("the connection to %s has dropped", terms.launcher.url)
-            link = _dial(terms.launcher, later_seconds, was_there=True)
+            log.warning("the connection to %s has dropped", config.launcher.url)
+            link = _connect(config.launcher, reconnect_seconds, is_reconnecting=True)
 
 
-def _dial(launcher: Address, seconds: float, *, was_there: bool) -> Link[nodes.ToNode]:
+def _connect(launcher: Address, seconds: float, *, is_reconnecting: bool) -> Link[nodes.ToNode]:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     deadline, last_reason = time.monotonic() + seconds, None
@@ -109,13 +111,13 @@ def _dial(launcher: Address, seconds: float, *, was_there: bool) -> Link[nodes.T
         except WrongKeyError:
             raise
         except OSError as error:
-            if was_there and isinstance(error, ConnectionRefusedError):
+            if is_reconnecting and isinstance(error, ConnectionRefusedError):
                 raise EngineError(f"the engine at {launcher.url} is gone") from None
             if time.monotonic() > deadline:
                 raise EngineError(f"{error}; gave up after {seconds:g} s") from None
             if str(error) != last_reason:
                 log.info("%s; still trying", last_reason := str(error))
-        time.sleep(_REDIAL_SECONDS)
+        time.sleep(_RETRY_SECONDS)
 
 
 def main() -> int:
@@ -125,7 +127,7 @@ def main() -> int:
     setproctitle(f"tailrace node {task.index}")
     start_logging(f"node {task.index}", settings.log_level)
     try:
-        lend_ranks(task, settings)
+        join_with_ranks(task, settings)
     except (EngineError, ValueError, OSError) as error:
         print(f"tailrace: {error}", file=sys.stderr, flush=True)
         return 1

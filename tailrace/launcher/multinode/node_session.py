@@ -1,4 +1,4 @@
-"""One connection of a node to the launcher. The children and the files that it brought end with it."""
+"""One connection of a node to the launcher. The children started and the files received over it end with it."""
 
 import asyncio
 import logging
@@ -24,31 +24,33 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Terms:
-    """What a node brings to every visit."""
+class NodeConfig:
+    """What stays the same when a node connects again."""
 
     launcher: Address
-    offer: nodes.Offer
+    hello: nodes.Offer
     localize: Callable[[Start], Start]  # puts this host's own paths and devices in
     drain_seconds: float | None = None  # how long it stays after SIGTERM, for the engine to drain; None: it just leaves
 
 
 class NodeSession:
-    def __init__(self, terms: Terms, link: Link[nodes.ToNode], folder: str) -> None:
-        self._terms = terms
+    """Starts and kills children as the launcher orders, and relays the messages between it and them."""
+
+    def __init__(self, config: NodeConfig, link: Link[nodes.ToNode], folder: str) -> None:
+        self._config = config
         self._link = link
         self._folder = folder
         self._loop = asyncio.get_running_loop()
         self._children: dict[str, Child] = {}
         self._has_served = False
         self._outcome: asyncio.Future[bool] = self._loop.create_future()
-        self._launcher = LoopLink(link, self._obey)
+        self._launcher = LoopLink(link, self._on_order)
 
     async def run(self) -> bool:
         """True when the node is done, False when the connection dropped. Raises the `EngineError` that it is told."""
         self._loop.add_signal_handler(signal.SIGINT, self._end)
         self._loop.add_signal_handler(signal.SIGTERM, self._terminate)
-        self._launcher.send(self._terms.offer)
+        self._launcher.send(self._config.hello)
         try:
             while not self._outcome.done() and not self._link.is_cut():
                 self._launcher.send(self._pulse())
@@ -69,13 +71,13 @@ class NodeSession:
 
     def _terminate(self) -> None:
         """A job's launcher signals every task at once, and the first one needs these ranks to finish its requests."""
-        if self._terms.drain_seconds is None or not self._children:
+        if self._config.drain_seconds is None or not self._children:
             self._end()
         else:
             self._launcher.send(nodes.Terminated())
-            self._loop.call_later(self._terms.drain_seconds, self._end)
+            self._loop.call_later(self._config.drain_seconds, self._end)
 
-    def _obey(self, order: nodes.ToNode) -> None:
+    def _on_order(self, order: nodes.ToNode) -> None:
         if self._outcome.done():
             return
         try:
@@ -103,23 +105,27 @@ class NodeSession:
 
     def _spawn(self, start: Start) -> None:
         known = start.addresses
-        pool, logs, plans = ([self._reach(each) for each in some] for some in (known.pool, known.logs, known.plans))
+        pool, logs, plans = (
+            [self._via_launcher_host(each) for each in some] for some in (known.pool, known.logs, known.plans)
+        )
         addresses = Addresses(clients=[], pool=pool, logs=logs, plans=plans)
-        start = self._terms.localize(replace(start, folder=self._folder, addresses=addresses))
+        start = self._config.localize(replace(start, folder=self._folder, addresses=addresses))
         child = LocalChild(
             start.role, start.index, rank_module(start.settings) if start.role == "rank" else "tailrace.workers"
         )
         self._children[start.name] = child
         child.send(start)
-        child.watch(partial(self._hear, start.name), partial(self._on_exit, start.name))
+        child.watch(partial(self._on_message, start.name), partial(self._on_exit, start.name))
         self._launcher.send(nodes.Spawned(start.name, child.pid))
 
-    def _reach(self, address: Address) -> Address:
-        """By the same way as the launcher, which may listen on 0.0.0.0, or behind a translated address."""
-        launcher = self._terms.launcher
+    def _via_launcher_host(self, address: Address) -> Address:
+        """That port on the host by which this node reached the launcher. The engine's own name for it may be of no use
+        here: it may listen on 0.0.0.0, or behind NAT.
+        """
+        launcher = self._config.launcher
         return Address(tcp_url(split_url(launcher.url)[0], split_url(address.url)[1]), launcher.key, is_vital=True)
 
-    def _hear(self, name: str, child: Child, message: Control) -> None:
+    def _on_message(self, name: str, child: Child, message: Control) -> None:
         if isinstance(message, Ready):
             self._has_served = True
             log.info("%s is ready", child)

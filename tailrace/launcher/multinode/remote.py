@@ -50,7 +50,7 @@ class RemoteHost:
     def lose(self) -> None:
         self._deliver = None
         for child in list(self._children.values()):
-            child.suspect = None  # the network is to blame
+            child.suspect = None  # the host was lost, so the request that its worker was running is not at fault
             child.die(f"{self.title} ({self.hostname}) is gone, and {child.role} {child.index} with it")
 
     def hear(self, message: nodes.Spawned | nodes.Relayed | nodes.Exited | nodes.Pulse) -> None:
@@ -85,6 +85,8 @@ class RemoteHost:
 
 
 class RemoteChild(Child):
+    """A process on another host. The supervisor treats it as a local one, and its node carries out the orders."""
+
     def __init__(self, role: Role, index: int, host: RemoteHost) -> None:
         super().__init__(role, index)
         self.pid, self.host = 0, host.hostname
@@ -132,7 +134,7 @@ class RemoteChild(Child):
 
 
 def _without_secrets(start: Start) -> Start:
-    """Of each socket only the TCP address remains, if it has one."""
+    """Of each socket only the TCP address remains, if it has one, and without its key: the node has its own copy."""
 
     def public(addresses: list[Address]) -> list[Address]:
         return [Address(address.url) for address in addresses if address.url.startswith("tcp://")]

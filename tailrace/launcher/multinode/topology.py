@@ -29,7 +29,9 @@ _has_used_the_job = False
 
 
 @dataclass(frozen=True)
-class _Place:
+class _TaskLayout:
+    """A task's index and the number of tasks, in the whole job and on its host."""
+
     index: int
     count: int
     local_index: int = 0
@@ -38,6 +40,8 @@ class _Place:
 
 @dataclass(frozen=True)
 class Task:
+    """This process's part in an engine of several hosts or tasks: where the first one is, and which ranks it holds."""
+
     index: int
     count: int
     master_addr: str
@@ -70,67 +74,69 @@ def serve_if_not_first(settings: Settings) -> None:
 
 def find_task(settings: Settings, variables: Variables = os.environ) -> Task | None:
     """None for an engine on its own."""
-    place = _find_place(settings, variables)
-    if place.count == 1:
+    layout = _find_layout(settings, variables)
+    if layout.count == 1:
         if settings.nnodes is None and (settings.master_addr or settings.master_port) and not _job(settings, variables):
             raise ValueError("--master-addr and --master-port need --nnodes, or a job of torchrun, srun or mpirun")
         return None
-    share, rest = divmod(settings.tensor_parallel_size, place.count)
+    share, rest = divmod(settings.tensor_parallel_size, layout.count)
     if rest:
         raise ValueError(
-            f"--tensor-parallel-size is {settings.tensor_parallel_size}, which {place.count} hosts or tasks cannot "
-            f"share equally; give a multiple of {place.count}, or --nnodes 1 for an engine on each"
+            f"--tensor-parallel-size is {settings.tensor_parallel_size}, which {layout.count} hosts or tasks cannot "
+            f"share equally; give a multiple of {layout.count}, or --nnodes 1 for an engine on each"
         )
     visible = variables.get("CUDA_VISIBLE_DEVICES")
     has_own_gpus = bool(visible) and len(str(visible).split(",")) == share  # as with srun --gpus-per-task
     return Task(
-        index=place.index,
-        count=place.count,
-        master_addr=(settings.master_addr or _master_addr(place, variables)).strip("[]"),
+        index=layout.index,
+        count=layout.count,
+        master_addr=(settings.master_addr or _master_addr(layout, variables)).strip("[]"),
         master_port=_master_port(settings, variables),
-        ranks=range(place.index * share, (place.index + 1) * share),
-        first_local_rank=0 if has_own_gpus else place.local_index * share,
-        num_local_ranks=share if has_own_gpus else place.local_count * share,
-        spans_hosts=place.local_count < place.count,
+        ranks=range(layout.index * share, (layout.index + 1) * share),
+        first_local_rank=0 if has_own_gpus else layout.local_index * share,
+        num_local_ranks=share if has_own_gpus else layout.local_count * share,
+        spans_hosts=layout.local_count < layout.count,
     )
 
 
 def forget_job() -> None:
-    """A child that saw these would take itself for the task: torch would look for torchrun's store, MPI for its own."""
+    """Removes the job's variables from the environment. A child that inherited them would take itself for the task:
+    torch would connect to torchrun's store, and MPI to its launcher.
+    """
     for name in list(filter(_OF_A_TASK.fullmatch, os.environ)):
         del os.environ[name]
 
 
-def _find_place(settings: Settings, variables: Variables) -> _Place:
+def _find_layout(settings: Settings, variables: Variables) -> _TaskLayout:
     """Flags come before variables."""
     nnodes, node_rank = settings.nnodes, settings.node_rank
     if nnodes is not None and (node_rank is not None or nnodes == 1):
-        place = _Place(node_rank or 0, nnodes)
+        layout = _TaskLayout(node_rank or 0, nnodes)
     elif node_rank:
         raise ValueError("--node-rank needs --nnodes")
     else:
-        place = _job(settings, variables) or _Place(0, nnodes or 1)
-        if nnodes not in (None, place.count, place.count / place.local_count):
+        layout = _job(settings, variables) or _TaskLayout(0, nnodes or 1)
+        if nnodes not in (None, layout.count, layout.count / layout.local_count):
             raise ValueError(
-                f"--nnodes is {nnodes}, but the job has {place.count} tasks; give --node-rank to overrule it"
+                f"--nnodes is {nnodes}, but the job has {layout.count} tasks; give --node-rank to overrule it"
             )
-    if place.index >= place.count:
-        raise ValueError(f"--node-rank is {place.index}, but {place.count} hosts are numbered from 0")
-    return place
+    if layout.index >= layout.count:
+        raise ValueError(f"--node-rank is {layout.index}, but {layout.count} hosts are numbered from 0")
+    return layout
 
 
-def _job(settings: Settings, variables: Variables) -> _Place | None:
+def _job(settings: Settings, variables: Variables) -> _TaskLayout | None:
     launchers = [_TORCHRUN] if "TORCHELASTIC_RUN_ID" in variables else []  # many other things set RANK
     for names in [*launchers, _OPEN_MPI, _MPICH]:
         index, count, local_index, local_count = (_number(variables, name) for name in names)
         if index is not None and count is not None and index < count:
-            if local_index is None or not local_count:  # srun speaks PMI too
-                return _Place(index, count, *_on_slurm_host(variables))
-            return _Place(index, count, local_index, local_count)
+            if local_index is None or not local_count:  # srun sets PMI's variables too, but not the local ones
+                return _TaskLayout(index, count, *_on_slurm_host(variables))
+            return _TaskLayout(index, count, local_index, local_count)
     return _srun(settings, variables)
 
 
-def _srun(settings: Settings, variables: Variables) -> _Place | None:
+def _srun(settings: Settings, variables: Variables) -> _TaskLayout | None:
     """A batch script has SLURM_PROCID and SLURM_NTASKS as well, although it runs alone."""
     index, count = _number(variables, "SLURM_PROCID"), _number(variables, "SLURM_STEP_NUM_TASKS")
     step = _number(variables, "SLURM_STEP_ID")
@@ -140,7 +146,7 @@ def _srun(settings: Settings, variables: Variables) -> _Place | None:
         count = _number(variables, "SLURM_NTASKS")
     if index is None or count is None or index >= count:
         return None
-    return _Place(index, count, *_on_slurm_host(variables))
+    return _TaskLayout(index, count, *_on_slurm_host(variables))
 
 
 def _on_slurm_host(variables: Variables) -> tuple[int, int]:
@@ -150,8 +156,8 @@ def _on_slurm_host(variables: Variables) -> tuple[int, int]:
     return index, counts[host] if host < len(counts) else index + 1
 
 
-def _master_addr(place: _Place, variables: Variables) -> str:
-    if place.local_count == place.count:
+def _master_addr(layout: _TaskLayout, variables: Variables) -> str:
+    if layout.local_count == layout.count:
         return "127.0.0.1"
     if named := variables.get("MASTER_ADDR"):
         return named
@@ -163,7 +169,8 @@ def _master_addr(place: _Place, variables: Variables) -> str:
 def _master_port(settings: Settings, variables: Variables) -> int:
     port = settings.master_port
     if port is None and (port := _number(variables, "MASTER_PORT")) is not None:
-        # torchrun's store holds that one. If it chose it freely, Linux gives the next to outgoing connections.
+        # torchrun's own store listens on MASTER_PORT. The port after it is skipped too: `bind` picks free ports of one
+        # parity, and Linux gives those of the other to outgoing connections.
         port += 2 if "TORCHELASTIC_RUN_ID" in variables else 0
     if port is not None and not 0 < port < 65536:
         raise ValueError(f"the master port is {port}; it must be one from 1 to 65535 that every host knows")
