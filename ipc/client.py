@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Raw, Struct
 
-from tailrace.ipc.kv_events import CacheQuery, CacheReply
+from tailrace.ipc.commands import ClientCommand, ClientResult
 from tailrace.ipc.status import Status
 
 VERSION = 1
@@ -58,7 +58,7 @@ class Error(Struct):
 
 
 class End(Struct):
-    """The last word on a request."""
+    """The last message about a request."""
 
     id: int
     error: Error | None = None
@@ -96,5 +96,5 @@ class Unreadable(Struct, tag="unreadable"):
     message: str
 
 
-FromClient = Request | Abort | StatusQuery | HealthQuery | CacheQuery
-ToClient = Chunks | StatusReply | HealthReply | Unreadable | CacheReply
+FromClient = Request | Abort | StatusQuery | HealthQuery | ClientCommand
+ToClient = Chunks | StatusReply | HealthReply | Unreadable | ClientResult

@@ -4,6 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from tailrace.ipc.commands import Command, Result
 from tailrace.ipc.model import ModelInfo
 from tailrace.ipc.settings import Settings
 from tailrace.ipc.status import Process, Role
@@ -22,10 +23,10 @@ class Address(Struct, frozen=True):
 class Addresses(Struct, frozen=True, kw_only=True):
     """Each socket as this child must see it: its owner binds every address of the list, and others dial the first."""
 
-    clients: list[Address]  # the router's
-    pool: list[Address]  # the router's
-    logs: list[Address]  # the scheduler's
-    plans: list[Address]  # the scheduler's
+    clients: list[Address]  # the router's, for clients
+    pool: list[Address]  # the router's, for workers
+    logs: list[Address]  # the scheduler's, for workers and the router: it serves the event logs
+    plans: list[Address]  # the scheduler's, for ranks
 
 
 class _Message(Struct, tag=True, kw_only=True):
@@ -37,13 +38,13 @@ class Start(_Message, kw_only=True):
 
     role: Role
     index: int
-    name: str  # this process's alone, ever: its identity on the sockets that it dials
+    name: str  # its identity on the sockets that it dials; no other process ever has the same
     settings: Settings
     model: ModelInfo
     addresses: Addresses
     folder: str  # owner-only, and removed at the end
     incarnation: int = 0  # of ranks: how often they were replaced
-    store: str | None = None  # of ranks: HOST:PORT to meet at, or None when all are on one host and meet in `folder`
+    store: str | None = None  # of ranks: HOST:PORT of the rendezvous; None when all are on one host and use `folder`
     local_rank: int = 0  # of ranks: which of those on this host
     num_local_ranks: int = 1
     listener: int | None = None  # of gateways: the inherited descriptor of the HTTP port
@@ -115,19 +116,15 @@ class Stop(_Message):
     message: str
 
 
-class Register(_Message):
-    """The `LLM` that owns the engine -> launcher -> every worker, present and future: import this, under this name."""
+class Register(Command):
+    """The `LLM` that owns the engine -> launcher -> every worker, present and future: import this, under this name.
+
+    It runs code, so it travels over pipes alone. The launcher answers the owner once every worker has answered.
+    """
 
     name: str
     target: str  # module:qualified.name
     paths: list[str]  # folders to look in, after the worker's own
-
-
-class Registered(_Message):
-    """Worker -> launcher; and launcher -> owner, once every worker has answered."""
-
-    name: str
-    error: str | None = None
 
 
 class Launch(_Message):
@@ -157,7 +154,7 @@ Control = (
     | Drained
     | Stop
     | Register
-    | Registered
+    | Result
     | Launch
     | Launched
 )

@@ -1,14 +1,13 @@
-"""Messages to and from the scheduler, which keeps each request's log.
+"""Messages to and from the scheduler, which keeps each request's event log.
 
-A log is a list of events: one `Started`, then `Tokens` until every choice has finished; or `Failed`, at any point.
+A log holds one `Started`, then `Tokens` until every choice has finished; or `Failed`, at any point.
 Every worker that a request is given to reads the same events in the same order.
 """
 
 from msgspec import Struct
 
+from tailrace.ipc.commands import SchedulerCommand
 from tailrace.ipc.generation import Failure, Finish, Logprob, Prompt, Sampling
-from tailrace.ipc.kv_events import CacheQuery, CacheReply
-from tailrace.ipc.status import SchedulerStatus
 
 
 class _Event(Struct, array_like=True, gc=False):
@@ -42,7 +41,7 @@ class _Message(Struct, tag=True, array_like=True):
 
 
 class Hello(_Message):
-    """Worker -> scheduler."""
+    """Worker -> scheduler, first."""
 
 
 class Welcome(_Message):
@@ -88,13 +87,11 @@ class Ledger(_Message):
     released: list[int] = []
 
 
-class Report(_Message):
-    """Router -> scheduler, which answers with the same message, filled in: the cache's reply, or else the status."""
+class CommandForScheduler(_Message):
+    """Router -> scheduler, which answers with a `SchedulerResult`."""
 
-    cache_query: CacheQuery | None = None
-    cache_reply: CacheReply | None = None
-    status: SchedulerStatus | None = None
+    command: SchedulerCommand
 
 
-ToScheduler = Hello | Submit | StopChoice | Ledger | Report
+ToScheduler = Hello | Submit | StopChoice | Ledger | CommandForScheduler
 ToWorker = Welcome | Events

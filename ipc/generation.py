@@ -1,4 +1,4 @@
-"""What is asked of the model and what comes back, in token ids. Workers validate these; nobody after them does."""
+"""What is asked of the model and what comes back, in token ids. Only workers validate these: the engine trusts them."""
 
 from enum import IntEnum
 from typing import Literal
@@ -23,6 +23,8 @@ class Thinking(Struct, frozen=True):
 
 
 class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A request's sampling parameters."""
+
     max_tokens: int | None = None  # None: the rest of the context
     min_tokens: int = 0  # EOS and stop ids are not drawn, and end nothing, among this many first tokens
     temperature: float = 1.0  # 0 is greedy
@@ -65,7 +67,7 @@ class Prompt(Struct, frozen=True, omit_defaults=True):
 
 
 class Logprob(Struct, frozen=True, array_like=True, gc=False):
-    """One position's scores, all finite. The top tokens come likeliest first."""
+    """One position's logprobs, all finite. The top tokens come likeliest first."""
 
     logprob: float
     rank: int  # 1 is the likeliest

@@ -1,4 +1,4 @@
-"""Moving a prompt's KV blocks from the engine that computed them, the producer, to the one that decodes, the consumer.
+"""Moving a prompt's KV blocks from the engine that prefills it, the producer, to the one that decodes, the consumer.
 
 Blocks go from the producer's ranks to its scheduler, on to the consumer's, and to all of its ranks. They travel one
 layer and KV head at a time, so the two engines may have different numbers of ranks.
@@ -60,6 +60,8 @@ class FromKvTransfer(Struct, tag=True, array_like=True):
 
 
 class RankDone(_Message):
+    """A rank has finished its part of a transfer."""
+
     has_all: bool  # every layer of every head that the rank holds was read or written
 
 

@@ -28,7 +28,7 @@ class OfferRanks(_Arrival, kw_only=True):
     nnodes: int
     settings: dict[str, Any]  # those that were given there and that every host must agree on
     config_digest: str
-    problem: str | None  # why it has no model
+    problem: str | None  # why it could not find the model
 
 
 class OfferWorkers(_Arrival, kw_only=True):
@@ -46,7 +46,7 @@ class FilePiece(_Message):
 
 
 class Spawn(_Message):
-    """Launcher -> node. It holds no secret, and the node puts its own paths and its way to the launcher in."""
+    """Launcher -> node. It holds no secret: the node fills in the key, its own paths and the launcher's address."""
 
     start: Start
 
@@ -59,7 +59,7 @@ class Spawned(_Message):
 
 
 class Relayed(_Message):
-    """Either way: what goes over the pipe of this child."""
+    """In both directions: what goes over the pipe of this child."""
 
     name: str
     message: Control
@@ -80,7 +80,7 @@ class Exited(_Message):
 
 
 class Pulse(_Message):
-    """Either way, all the time. A send is how the launcher learns that a node is gone."""
+    """A heartbeat, in both directions. The launcher learns that a node is gone when sending it one fails."""
 
     suspended: list[str] = []
     suspects: dict[str, int] = {}  # what each worker's blame note says now, should it be killed for being stuck

@@ -8,6 +8,7 @@ A plan never repeats tokens that the ranks sampled, so it can be sent while the 
 from msgspec import Struct
 
 from tailrace.ipc import kv_transfer
+from tailrace.ipc.commands import Command, Result
 from tailrace.ipc.generation import Grammar, Image, Logprob, Sampling
 from tailrace.ipc.settings import TOKENS_PER_BLOCK
 
@@ -24,7 +25,7 @@ class Capacity(Struct, frozen=True, kw_only=True):
     steps_in_flight: int = 1
     max_drafts: int = 0  # slots to reserve for each decoding sequence
     drafts_need_grammar: bool = False  # and only for those with a grammar
-    max_idle_blocks: int | None = None  # a limit on the prefix cache, where `num_blocks` is none
+    max_idle_blocks: int | None = None  # a limit on blocks that only the prefix cache holds, to spare memory
     description: str = ""  # for the start-up message: device, kernels, threads
 
 
@@ -38,9 +39,9 @@ class NewSequence(Struct, kw_only=True):
     seed: int
     token_ids: list[int]  # the prompt, and any output so far
     num_prompt_tokens: int
-    num_cached_tokens: int  # the first blocks of its first row hold these already
+    num_cached_tokens: int  # a prefix hit: the first blocks that it is given hold these already
     sampling: Sampling
-    scores_prompt: bool = False  # report `sampling.prompt_logprobs`; then nothing is cached
+    scores_prompt: bool = False  # report `sampling.prompt_logprobs`; then the prefix cache is not read
     images: list[Image] = []
 
 
@@ -57,11 +58,11 @@ class RankHello(_Message):
 
 
 class Plan(_Message):
-    """Scheduler -> every rank. Forget `ended`, learn `started`, then run one row for each of `sequence_ids`.
+    """Scheduler -> every rank. Drop `ended`, add `started`, then run one row for each of `sequence_ids`.
 
-    A row computes the sequence's next `num_tokens` uncached tokens. If that reaches its last token, the row samples,
-    and may first extend itself by up to `num_drafts` drafted tokens, for which it has blocks. After a row that
-    sampled, every token but the last is cached. A plan may have no rows.
+    A row computes the sequence's next `num_tokens` uncached tokens: a chunk of a prefill, or a decode's one token. If
+    that reaches its last token, the row samples, and may first extend itself by up to `num_drafts` drafted tokens, for
+    which it has blocks. After a row that sampled, every token but the last is cached. A plan may have no rows.
     """
 
     incarnation: int
@@ -90,20 +91,28 @@ class StepResult(_Message):
     num_accepted_drafts: int = 0
 
 
-class CompileGrammar(_Message):
-    """Scheduler -> rank 0. The request's sequences start only after the answer."""
+class CompileGrammar(Command):
+    """The request's sequences start only after the result."""
 
     request_id: int
-    grammar: Grammar | None  # None: the request is over, so forget its grammar
+    grammar: Grammar | None  # None: the request is over, so forget its grammar, or stop compiling it and never answer
 
 
-class GrammarCompiled(_Message):
-    """Rank 0 -> scheduler."""
+RankCommand = CompileGrammar
+
+
+class CommandForRanks(_Message):
+    """Scheduler -> every rank, in order with the plans."""
+
+    command: RankCommand
+
+
+class RankResult(_Message):
+    """Every rank -> scheduler, for each command."""
 
     incarnation: int
-    request_id: int
-    error: str | None = None
+    result: Result
 
 
-ToRank = Plan | CompileGrammar | kv_transfer.ToRank
-FromRank = RankHello | StepResult | GrammarCompiled | kv_transfer.FromKvTransfer
+ToRank = Plan | CommandForRanks | kv_transfer.ToRank
+FromRank = RankHello | StepResult | RankResult | kv_transfer.FromKvTransfer

@@ -62,7 +62,7 @@ class SchedulerStatus(Struct):
     requests: RequestCounts = field(default_factory=RequestCounts)
     kv_blocks: BlockCounts = field(default_factory=BlockCounts)
     totals: Totals = field(default_factory=Totals)
-    num_logs: int = 0
+    num_logs: int = 0  # event logs, one for each request that it remembers
     latencies: dict[str, Histogram] = {}
 
 

@@ -6,13 +6,14 @@ import logging
 from typing import Any, Protocol
 
 from msgspec import Raw
+from msgspec.structs import replace
 
 from tailrace.ipc import client
 from tailrace.ipc.aio import LoopLink
 from tailrace.ipc.client import Error, Health
 from tailrace.ipc.codec import encode
+from tailrace.ipc.commands import ClientCommand, Result
 from tailrace.ipc.control import Address
-from tailrace.ipc.kv_events import CacheQuery, CacheReply
 from tailrace.ipc.sockets import Link
 from tailrace.ipc.status import Status
 
@@ -28,6 +29,8 @@ class Receiver(Protocol):
 
 
 class Connection:
+    """Sends requests, queries and commands to the router, and hands each answer to whoever waits for it."""
+
     def __init__(self, address: Address) -> None:
         self._link = LoopLink(Link[client.ToClient](address, client.ToClient), self._read)
         self._ids = itertools.count()
@@ -66,9 +69,9 @@ class Connection:
         reply: client.HealthReply = await self._ask(client.HealthQuery(next(self._ids)))
         return reply.health
 
-    async def cache(self, *, flush: bool = False, cursor: int | None = None) -> CacheReply:
-        reply: CacheReply = await self._ask(CacheQuery(next(self._ids), flush, cursor))
-        return reply
+    async def command(self, command: ClientCommand) -> Result:
+        result: Result = await self._ask(replace(command, id=next(self._ids)))
+        return result
 
     def fail_open(self, error: Error) -> None:
         for request_id in list(self._receivers):
@@ -86,7 +89,7 @@ class Connection:
         self.fail(self._failure or Error(503, "the connection is closed"))
         self._link.close()
 
-    async def _ask(self, query: client.StatusQuery | client.HealthQuery | CacheQuery) -> Any:
+    async def _ask(self, query: client.StatusQuery | client.HealthQuery | ClientCommand) -> Any:
         if self._failure:
             raise ConnectionError(self._failure.message)
         self._queries[query.id] = asyncio.get_running_loop().create_future()

@@ -14,10 +14,11 @@ from functools import cache, partial
 from msgspec import Raw
 from msgspec.structs import replace
 
+from tailrace.engine.rank_core import RankCore
 from tailrace.engine.replay.player import Player
 from tailrace.engine.scheduler import core as scheduler_core
 from tailrace.engine.scheduler.kv_transfer.connector import OtherEngines
-from tailrace.ipc import client, control, event_log, plans, pool
+from tailrace.ipc import client, commands, control, event_log, plans, pool
 from tailrace.ipc.blame import NOTE_BYTES
 from tailrace.ipc.codec import Decoder, encode
 from tailrace.ipc.kv_transfer import FromKvTransfer
@@ -69,6 +70,27 @@ class Answer:
         """Of an event stream, parsed, with "[DONE]" as it is."""
         lines = [line[5:].strip() for line in self.data.split(b"\n") if line.startswith(b"data:")]
         return ["[DONE]" if line == b"[DONE]" else json.loads(line) for line in lines]
+
+
+class _Rank(RankCore):
+    """Around anything with a `run(plan)`, which returns None to die."""
+
+    def __init__(self, runner, incarnation, send, die):
+        super().__init__(incarnation, 0, send)
+        self._runner, self._die = runner, die
+
+    def run_plan(self, plan):
+        if (result := self._runner.run(plan)) is None:
+            self._die()
+        else:
+            self.report(result)
+
+    def compile_grammar(self, command):
+        self.answer(command.id, getattr(self._runner, "compile_grammar", lambda command: None)(command))
+
+    def transfer_kv(self, message):
+        for answer in self._runner.transfer_kv(message):
+            self.send(FromKvTransfer(self.incarnation, answer))
 
 
 class Rig:
@@ -130,10 +152,13 @@ class Rig:
         self._post(b"client", b"router", client.Abort(request_id))
 
     def status(self):
-        self._status = None
-        self._post(b"client", b"router", client.StatusQuery(0))
-        self.run_until(lambda: self._status)
-        return self._status
+        return self.command(client.StatusQuery(0)).status
+
+    def command(self, command):
+        self._reply = None
+        self._post(b"client", b"router", command)
+        self.run_until(lambda: self._reply)
+        return self._reply
 
     def add_worker(self):
         name = b"worker-%d" % len(self._notes)
@@ -163,7 +188,9 @@ class Rig:
             self._post(b"launcher", b"scheduler", control.RanksLost(self._incarnation))
         self._incarnation += 1
         self.rank = self._new_rank()
-        self._post(b"rank-%d" % self._incarnation, b"scheduler", plans.RankHello(self._incarnation, 0, self.capacity))
+        send = partial(self._post, b"rank-%d" % self._incarnation, b"scheduler")
+        self._rank_core = _Rank(self.rank, self._incarnation, send, self.replace_ranks)
+        self._rank_core.greet(self.capacity)
 
     def run_until(self, condition):
         self._loop.run_until_complete(asyncio.wait_for(self._run_until(condition), 20))
@@ -208,7 +235,7 @@ class Rig:
         elif receiver in self.workers:
             self.workers[receiver].handle(_read(pool.ToWorker | event_log.Events, frame))
         elif receiver == b"rank-%d" % self._incarnation:
-            self._to_rank(receiver, _read(plans.ToRank, frame))
+            self._rank_core.handle(_read(plans.ToRank, frame))
 
     def _to_router(self, sender, frame):
         if sender == b"client":
@@ -216,7 +243,7 @@ class Rig:
         elif sender == b"launcher":
             self.router.from_launcher(_read(control.Control, frame))
         elif sender == b"scheduler":
-            self.router.from_scheduler(_read(event_log.Report, frame))
+            self.router.from_scheduler(_read(commands.SchedulerResult, frame))
         else:
             self.router.from_worker(sender, _read(pool.FromWorker, frame))
 
@@ -228,22 +255,10 @@ class Rig:
         else:
             self.scheduler.from_peer(sender, _read(event_log.ToScheduler, frame))
 
-    def _to_rank(self, name, message):
-        if isinstance(message, plans.CompileGrammar):
-            if message.grammar is not None:
-                self._post(name, b"scheduler", plans.GrammarCompiled(self._incarnation, message.request_id))
-        elif not isinstance(message, plans.Plan):
-            for answer in self.rank.hand_over(message):
-                self._post(name, b"scheduler", FromKvTransfer(self._incarnation, answer))
-        elif (result := self.rank.run(message)) is None:  # how a test's rank dies
-            self.replace_ranks()
-        else:
-            self._post(name, b"scheduler", result)
-
     def _to_client(self, peer, frame):
         chunks = _read(client.ToClient, frame)
-        if isinstance(chunks, client.StatusReply):
-            self._status = chunks.status
+        if not isinstance(chunks, client.Chunks):
+            self._reply = chunks
             return Sent.QUEUED
         for head in chunks.heads:
             assert self.answers[head.id].content_type is None, "a second head"

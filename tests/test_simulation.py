@@ -33,6 +33,7 @@ def random_request(chance):
         "stop_token_ids": chance.choice([[], [270]]),
         "logprobs": chance.choice([None, 0]),
         "prompt_logprobs": chance.choice([None, None, 0]),
+        "grammar": chance.choice([None, None, {"kind": "regex", "text": ".*"}]),
     }
 
 
@@ -108,5 +109,5 @@ def test_every_request_ends_once_with_the_right_bytes_and_nothing_leaks(seed):
             assert (answer.error.status, number in aborted) == (499, True)
     status = rig.status()
     assert status.kv_blocks.free == status.kv_blocks.total
-    assert (status.requests.running, status.requests.waiting, rig.rank.running) == (0, 0, {})
+    assert (status.requests.running, status.requests.waiting, rig.rank.running, rig.rank.grammars) == (0, 0, {}, {})
     assert status.records == {"router": 0, "scheduler": 0, "worker": 0}

@@ -32,6 +32,7 @@ class ToyRank:
     def __init__(self, capacity, seed=0, poison=None):
         self.plans = []
         self.running = {}
+        self.grammars = {}
         self._capacity = capacity
         self._chance = random.Random(seed)
         self._poison = poison
@@ -45,6 +46,7 @@ class ToyRank:
         for sequence_id in plan.ended:
             del self.running[sequence_id]
         for new in plan.started:
+            assert new.sampling.grammar == self.grammars.get(new.request_id)
             self.running[new.sequence_id] = _Running(new, new.num_cached_tokens)
         for sequence_id, blocks in plan.new_blocks.items():
             assert all(0 <= block < self._capacity.num_blocks for block in blocks)
@@ -56,18 +58,25 @@ class ToyRank:
             self._run_row(self.running[sequence_id], plan.num_tokens[row], plan.num_drafts[row], row, result)
         return result
 
-    def hand_over(self, order):
+    def compile_grammar(self, command):
+        """It constrains nothing, but must be there when its request runs."""
+        if command.grammar is None:
+            self.grammars.pop(command.request_id, None)
+        else:
+            self.grammars[command.request_id] = command.grammar
+
+    def transfer_kv(self, message):
         """The even slots of a block stand for one KV head, and the odd ones for another."""
-        if isinstance(order, EndWrite):
-            return [RankDone(order.transfer_id, self._num_written.pop(order.transfer_id, 0) == 2)]
-        slots = [(block, offset) for block in order.blocks for offset in range(TOKENS_PER_BLOCK)]
-        if isinstance(order, WritePiece):
-            self._slots.update(zip(slots[order.piece.kv_head :: 2], order.piece.shape, strict=True))
-            self._num_written[order.transfer_id] += 1
+        if isinstance(message, EndWrite):
+            return [RankDone(message.transfer_id, self._num_written.pop(message.transfer_id, 0) == 2)]
+        slots = [(block, offset) for block in message.blocks for offset in range(TOKENS_PER_BLOCK)]
+        if isinstance(message, WritePiece):
+            self._slots.update(zip(slots[message.piece.kv_head :: 2], message.piece.shape, strict=True))
+            self._num_written[message.transfer_id] += 1
             return []
         heads = [[self._slots[slot] for slot in slots[head::2]] for head in (0, 1)]
-        pieces = [Piece(order.transfer_id, 0, head, "", values, b"") for head, values in enumerate(heads)]
-        return [*pieces, RankDone(order.transfer_id, True)]
+        pieces = [Piece(message.transfer_id, 0, head, "", values, b"") for head, values in enumerate(heads)]
+        return [*pieces, RankDone(message.transfer_id, True)]
 
     def _run_row(self, running, num_tokens, num_drafts, row, result):
         new, start = running.new, running.num_cached

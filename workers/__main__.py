@@ -11,7 +11,8 @@ from msgspec.structs import replace
 
 from tailrace.ipc import blame, child, event_log, pool
 from tailrace.ipc.aio import LoopLink
-from tailrace.ipc.control import HEARTBEAT_SECONDS, Register, Registered, Start
+from tailrace.ipc.commands import Result
+from tailrace.ipc.control import HEARTBEAT_SECONDS, Register, Start
 from tailrace.ipc.sockets import Link, Waiter
 from tailrace.workers.job import Context
 from tailrace.workers.outbox import Outbox
@@ -48,7 +49,7 @@ async def _serve(start: Start, launcher: child.Launcher, context: Context, link:
     failure: asyncio.Future[None] = loop.create_future()
 
     def or_exit(step: Callable[..., object]) -> Callable[..., None]:
-        """A fault of our own may have left requests half done; as the worker dies, they move to another."""
+        """A bug may have left requests half done, so the worker exits, and the router moves them to another."""
 
         def guarded(*arguments: object) -> None:
             try:
@@ -65,9 +66,9 @@ async def _serve(start: Start, launcher: child.Launcher, context: Context, link:
     scheduler = LoopLink(link, handle)
     outbox = Outbox(router.send, scheduler.send, launcher.beat)
     worker = Worker(context, outbox, blame.open_note(start.folder, start.name))
-    if (problems := _take_orders(launcher, context)) and start.modules:
+    if (problems := _run_commands(launcher, context)) and start.modules:
         raise ValueError(f"code that the engine's owner registered cannot be imported on this host: {problems[0]}")
-    loop.add_reader(launcher.fileno(), or_exit(_take_orders), launcher, context)
+    loop.add_reader(launcher.fileno(), or_exit(_run_commands), launcher, context)
     router.send(pool.Join(start.index))
     launcher.ready()
     while not failure.done():
@@ -76,14 +77,14 @@ async def _serve(start: Start, launcher: child.Launcher, context: Context, link:
     await failure
 
 
-def _take_orders(launcher: child.Launcher, context: Context) -> list[str]:
-    """Why some could not be carried out."""
+def _run_commands(launcher: child.Launcher, context: Context) -> list[str]:
+    """Carry out those that wait on the launcher's pipe. Returns the errors."""
     problems = []
-    for order in launcher.receive():
-        if isinstance(order, Register):
+    for command in launcher.receive():
+        if isinstance(command, Register):
             importlib.invalidate_caches()  # its file may have just been written
-            problems.append(context.plugins.register(order))
-            launcher.send(Registered(order.name, problems[-1]))
+            problems.append(context.plugins.register(command))
+            launcher.send(Result(command.id, problems[-1]))
     return list(filter(None, problems))
 
 

@@ -10,9 +10,9 @@ def main(start: Start, launcher: Launcher) -> None:
     # Thread pools that spin after their work would take cores from the kernels and from the other processes.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    from tailrace.engine.executor.process import be_rank
+    from tailrace.engine.executor.process import run_rank
 
-    be_rank(start, launcher)
+    run_rank(start, launcher)
 
 
 run(main)

@@ -15,6 +15,8 @@ _DTYPES = {str(dtype): dtype for dtype in (torch.bfloat16, torch.float16, torch.
 
 
 class KvTransferWorker:
+    """Reads a producer's blocks out as pieces, and writes pieces into a consumer's blocks."""
+
     def __init__(self, runner: ModelRunner, incarnation: int, send: Callable[[object], object]) -> None:
         self._runner = runner
         self._send = lambda message: send(FromKvTransfer(incarnation, message))
@@ -31,26 +33,29 @@ class KvTransferWorker:
             has_all = len(self._written.pop(message.transfer_id, ())) == num_pieces
             self._send(RankDone(message.transfer_id, has_all))
 
-    def _read(self, order: ReadBlocks) -> None:
-        blocks = self._indices(order.blocks)
+    def _read(self, message: ReadBlocks) -> None:
+        blocks = self._indices(message.blocks)
         for layer, cache in enumerate(self._runner.caches):
             for local_head, kv_head in enumerate(self._runner.model.kv_heads):
                 contents = cache.read_blocks(blocks, local_head).cpu().contiguous()
                 data = contents.view(torch.uint8).numpy().reshape(-1).data
-                self._send(Piece(order.transfer_id, layer, kv_head, str(contents.dtype), list(contents.shape), data))
-        self._send(RankDone(order.transfer_id, True))
+                self._send(Piece(message.transfer_id, layer, kv_head, str(contents.dtype), list(contents.shape), data))
+        self._send(RankDone(message.transfer_id, True))
 
-    def _write(self, order: WritePiece) -> None:
-        piece, heads = order.piece, self._runner.model.kv_heads
+    def _write(self, message: WritePiece) -> None:
+        piece, heads = message.piece, self._runner.model.kv_heads
         if piece.kv_head not in heads or piece.layer not in range(len(self._runner.caches)):
             return
-        shape, dtype = [len(order.blocks), *self._block_shape(piece.layer)], _DTYPES.get(piece.dtype)
+        shape, dtype = [len(message.blocks), *self._block_shape(piece.layer)], _DTYPES.get(piece.dtype)
         if dtype is None or piece.shape != shape or len(piece.data) != math.prod(shape) * dtype.itemsize:
             return
-        with warnings.catch_warnings(action="ignore"):  # that the buffer is read-only; it is only read
-            contents = torch.frombuffer(piece.data, dtype=torch.uint8).clone().view(dtype).view(shape)  # aligned
-        self._runner.caches[piece.layer].write_blocks(self._indices(order.blocks), heads.index(piece.kv_head), contents)
-        self._written[order.transfer_id].add((piece.layer, piece.kv_head))
+        with warnings.catch_warnings(action="ignore"):  # torch warns of a read-only buffer, which is only read here
+            # The copy aligns the bytes, which may begin anywhere in their message.
+            contents = torch.frombuffer(piece.data, dtype=torch.uint8).clone().view(dtype).view(shape)
+        self._runner.caches[piece.layer].write_blocks(
+            self._indices(message.blocks), heads.index(piece.kv_head), contents
+        )
+        self._written[message.transfer_id].add((piece.layer, piece.kv_head))
 
     def _block_shape(self, layer: int) -> list[int]:
         if layer not in self._block_shapes:

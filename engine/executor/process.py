@@ -1,47 +1,67 @@
-"""The shell around the executor. Between steps a rank waits on its socket, never inside a collective."""
+"""A rank that runs a model, and the socket around it. Between steps it waits on that, never inside a collective."""
 
 import gc
+from collections.abc import Callable
 
 import torch
 
 from tailrace.engine.executor.kv_transfer import KvTransferWorker
 from tailrace.engine.executor.pipeline import Pipeline
-from tailrace.engine.executor.startup import load_rank
+from tailrace.engine.executor.startup import Rank, load_rank
 from tailrace.engine.executor.structured_output.compiler import Compiler
+from tailrace.engine.rank_core import RankCore
+from tailrace.ipc import kv_transfer
 from tailrace.ipc.child import Launcher
 from tailrace.ipc.control import Progress, Start
-from tailrace.ipc.plans import CompileGrammar, GrammarCompiled, Plan, RankHello, ToRank
+from tailrace.ipc.plans import CompileGrammar, Plan, ToRank
 from tailrace.ipc.sockets import Link, Waiter
 
 
+class ModelRank(RankCore):
+    """Steps run on the device and grammars compile on threads, so their results are sent later, by `poll`."""
+
+    def __init__(self, rank: Rank, incarnation: int, index: int, send: Callable[[object], object]) -> None:
+        super().__init__(incarnation, index, send)
+        self.pipeline = Pipeline(rank.executor, self.report)
+        self.compiler = Compiler(rank.constraints)
+        self._kv_transfer = KvTransferWorker(rank.runner, incarnation, send)
+        self._compiling: dict[int, int] = {}  # the command's id, by request
+
+    def run_plan(self, plan: Plan) -> None:
+        self.pipeline.submit(plan)
+
+    def compile_grammar(self, command: CompileGrammar) -> None:
+        self.compiler.accept(command)
+        if command.grammar is None:
+            self._compiling.pop(command.request_id, None)
+            self.answer(command.id)
+        else:
+            self._compiling[command.request_id] = command.id
+
+    def transfer_kv(self, message: kv_transfer.ToRank) -> None:
+        self._kv_transfer.accept(message)
+
+    def poll(self) -> None:
+        self.pipeline.poll()
+        for request_id, error in self.compiler.finished():
+            self.answer(self._compiling.pop(request_id), error)
+
+
 @torch.inference_mode()
-def be_rank(start: Start, launcher: Launcher) -> None:
+def run_rank(start: Start, launcher: Launcher) -> None:
     rank = load_rank(start, lambda done, total: launcher.send(Progress(done, total)))
     if start.index == 0:
         rank.constraints.library.prepare()
     gc.freeze()  # or every full collection would stall a step while it walks torch's modules
     link: Link[ToRank] = Link(start.addresses.plans[0], ToRank, name=start.name)
-    link.send(RankHello(start.incarnation, start.index, rank.capacity))
+    core = ModelRank(rank, start.incarnation, start.index, link.send)
+    core.greet(rank.capacity)
     launcher.ready()
 
-    pipeline = Pipeline(rank.executor, link.send if start.index == 0 else lambda result: None)
-    compiler = Compiler(rank.constraints)
-    kv_transfer = KvTransferWorker(rank.runner, start.incarnation, link.send)
-    waiter = Waiter(link, compiler)
+    waiter = Waiter(link, core.compiler)
     while True:
-        waiter.wait(None if pipeline.is_idle else 0)
+        waiter.wait(None if core.pipeline.is_idle else 0)
         for message in link.receive():
-            if isinstance(message, CompileGrammar):
-                compiler.accept(message)
-            elif not isinstance(message, Plan):
-                kv_transfer.accept(message)
-            elif message.incarnation == start.incarnation:
-                pipeline.submit(message)
-            _announce(compiler, link, start.incarnation)
-        pipeline.poll()
-        _announce(compiler, link, start.incarnation)
-
-
-def _announce(compiler: Compiler, link: Link[ToRank], incarnation: int) -> None:
-    for request_id, error in compiler.finished():
-        link.send(GrammarCompiled(incarnation, request_id, error))
+            core.handle(message)
+            core.poll()  # while plans keep coming, this inner loop does not end
+        core.poll()

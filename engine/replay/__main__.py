@@ -2,7 +2,9 @@
 
 import gc
 import time
+from collections.abc import Callable
 
+from tailrace.engine.rank_core import RankCore
 from tailrace.engine.replay.player import Player
 from tailrace.engine.replay.trace import read_trace
 from tailrace.ipc import child, plans
@@ -12,6 +14,25 @@ from tailrace.ipc.sockets import Link, Waiter
 
 _ENDLESS = 2**31
 _MAX_IDLE_BLOCKS = 4096
+
+
+class ReplayRank(RankCore):
+    """Answers each plan from the trace, taking at least `--replay-step-ms` over it."""
+
+    def __init__(self, start: Start, player: Player, send: Callable[[object], object]) -> None:
+        super().__init__(start.incarnation, start.index, send)
+        self._player = player
+        self._step_seconds = start.settings.replay_step_ms / 1000
+
+    def run_plan(self, plan: plans.Plan) -> None:
+        due = time.monotonic() + self._step_seconds
+        result = self._player.run(plan)
+        if plan.sequence_ids and (left := due - time.monotonic()) > 0:
+            time.sleep(left)
+        self.report(result)
+
+    def compile_grammar(self, command: plans.CompileGrammar) -> None:
+        self.answer(command.id)  # a trace is played as it was written, whatever the grammar allows
 
 
 def main(start: Start, launcher: child.Launcher) -> None:
@@ -27,7 +48,8 @@ def main(start: Start, launcher: child.Launcher) -> None:
         description=f"replaying {settings.replay}",
     )
     scheduler: Link[plans.ToRank] = Link(start.addresses.plans[0], plans.ToRank, start.name)
-    scheduler.send(plans.RankHello(start.incarnation, start.index, capacity))
+    core = ReplayRank(start, player, scheduler.send)
+    core.greet(capacity)
     waiter = Waiter(scheduler, launcher.fileno())
     gc.freeze()
     launcher.ready()
@@ -35,22 +57,7 @@ def main(start: Start, launcher: child.Launcher) -> None:
         waiter.wait()
         list(launcher.receive())
         for message in scheduler.receive():
-            if isinstance(message, plans.Plan):
-                result = _run(player, message, settings.replay_step_ms / 1000)
-                if start.index == 0:
-                    scheduler.send(result)
-            elif (
-                isinstance(message, plans.CompileGrammar) and message.grammar is not None
-            ):  # a trace is played as written
-                scheduler.send(plans.GrammarCompiled(start.incarnation, message.request_id))
-
-
-def _run(player: Player, plan: plans.Plan, least_seconds: float) -> plans.StepResult:
-    due = time.monotonic() + least_seconds
-    result = player.run(plan)
-    if plan.sequence_ids and (left := due - time.monotonic()) > 0:
-        time.sleep(left)
-    return result
+            core.handle(message)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,8 @@ class _Playing:
 
 
 class Player:
+    """A sequence plays the line that its seed and choice pick, a step at a time, and then EOS."""
+
     def __init__(self, lines: list[Steps], eos_token_id: int) -> None:
         self._lines = lines
         self._eos_token_id = eos_token_id
@@ -55,4 +57,5 @@ class Player:
 
 
 def _certain(token_ids: list[int], num_top: int | None) -> list[Logprob]:
+    """A trace has no logits, so each of its tokens gets a probability of 1."""
     return [Logprob(0.0, 1, [token_id], [0.0]) if num_top else Logprob(0.0, 1) for token_id in token_ids]

@@ -30,6 +30,8 @@ def read_trace(path: str) -> list[Steps]:
 
 
 class Recorder:
+    """Appends to a trace what each request generated, for `--record`."""
+
     def __init__(self, path: str) -> None:
         try:
             self._file = open(path, "a+b", buffering=0)  # noqa: SIM115 - open for the life of the process

@@ -31,18 +31,18 @@ def main(start: control.Start, launcher: child.Launcher) -> None:
     wires = Wires(peers.send, ranks.send_encoded, others, Recorder(settings.record).write if settings.record else None)
     first_seed = settings.seed if settings.seed is not None else 0 if settings.replay else secrets.randbits(52)
     scheduler = Scheduler(settings, start.model, wires, first_seed)
-    watch = _Watch(scheduler, start, launcher)
+    monitor = _Monitor(scheduler, start, launcher)
     waiter = Waiter(peers, ranks, *engines.in_use, launcher.fileno())
     gc.freeze()
-    gc.set_threshold(100_000)  # logs are many small lists without cycles
+    gc.set_threshold(100_000)  # event logs are many small lists without cycles: collecting them finds nothing
     while True:
         waiter.wait(control.HEARTBEAT_SECONDS)
         scheduler.set_time(now := time.time())
         for peer, result in ranks.receive():
             scheduler.from_rank(peer, result)
-        for order in launcher.receive():
-            if isinstance(order, control.RanksLost):
-                scheduler.lose_ranks(order.incarnation)
+        for news in launcher.receive():
+            if isinstance(news, control.RanksLost):
+                scheduler.lose_ranks(news.incarnation)
         for peer, message in peers.receive():
             scheduler.from_peer(peer, message)
         if engines.in_use:
@@ -51,11 +51,11 @@ def main(start: control.Start, launcher: child.Launcher) -> None:
             for producer, piece in engines.from_producers():
                 scheduler.kv_connector.consumer.from_producer(producer, piece, now)
         scheduler.step()
-        watch.look()
+        monitor.poll()
 
 
-class _Watch:
-    """What the launcher and the operator are told: readiness, life, an overdue step, and the rates."""
+class _Monitor:
+    """What the launcher and the operator are told: readiness, heartbeats, an overdue step, and the rates."""
 
     def __init__(self, scheduler: Scheduler, start: control.Start, launcher: child.Launcher) -> None:
         self._scheduler = scheduler
@@ -65,7 +65,7 @@ class _Watch:
         self._step_began = self._reported_at = time.monotonic()
         self._reported = Totals()
 
-    def look(self) -> None:
+    def poll(self) -> None:
         capacity = self._scheduler.ranks.capacity
         if capacity is not None and not self._launcher.is_ready:
             self._launcher.ready(self._notice(capacity))

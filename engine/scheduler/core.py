@@ -6,6 +6,8 @@ and then it starts, and its sequences are the batcher's.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import assert_never
 
 from tailrace.engine.scheduler.batcher import Batcher
 from tailrace.engine.scheduler.crash_isolation import CrashIsolation
@@ -16,9 +18,8 @@ from tailrace.engine.scheduler.kv_transfer.connector import KvConnector, OtherEn
 from tailrace.engine.scheduler.latencies import Latencies
 from tailrace.engine.scheduler.ranks import Ranks
 from tailrace.engine.scheduler.sequence import Request
-from tailrace.ipc import event_log, plans
+from tailrace.ipc import commands, event_log, plans
 from tailrace.ipc.generation import Failure
-from tailrace.ipc.kv_events import CacheQuery, CacheReply
 from tailrace.ipc.kv_transfer import FromKvTransfer
 from tailrace.ipc.model import ModelInfo
 from tailrace.ipc.settings import Settings
@@ -29,6 +30,8 @@ _CRASHED = Failure(500, "the model's processes crashed three times while running
 
 @dataclass(frozen=True)
 class Wires:
+    """Where the scheduler's output goes: sockets in its process, queues in a test."""
+
     to_peer: Callable[[bytes, object], object]  # a worker or the router
     to_rank: Callable[[bytes, bytes], object]
     other_engines: OtherEngines
@@ -36,6 +39,8 @@ class Wires:
 
 
 class Scheduler:
+    """Takes requests from workers, plans steps for the ranks, and appends what they sample to each event log."""
+
     def __init__(self, settings: Settings, model: ModelInfo, wires: Wires, first_seed: int) -> None:
         has_kv_events = settings.grpc_port is not None and settings.enable_prefix_caching
         self.totals = Totals()
@@ -50,7 +55,7 @@ class Scheduler:
         self._batcher = Batcher(self._kv_cache, settings.max_num_seqs, self.totals, self._latencies)
         self._batcher.on_prefilled = lambda sequence: self.kv_connector.on_prefilled(sequence, self._now)
         self._crash_isolation = CrashIsolation()
-        self._compiling: dict[int, Request] = {}
+        self._compiling: dict[int, Request] = {}  # by id
         self._unwelcomed: list[bytes] = []  # workers that wait to hear the length of the context
 
     @property
@@ -74,7 +79,7 @@ class Scheduler:
             while plan := self._batcher.plan(self.ranks.incarnation, self._crash_isolation.alone):
                 self.ranks.tell_all(plan)
         for reader, events in self._event_logs.take_unsent(self._now):
-            self._wires.to_peer(reader, events)  # if it is gone, its successor reads the log
+            self._wires.to_peer(reader, events)  # if the worker is dead, the next one reads the whole event log
         while self._kv_cache.max_sequence_tokens and self._unwelcomed:
             self._wires.to_peer(self._unwelcomed.pop(), event_log.Welcome(self.max_model_len))
 
@@ -90,13 +95,13 @@ class Scheduler:
                     self._event_logs.admit(request_id)
                 for request_id in message.released:
                     self._release(request_id)
-            case event_log.Report(cache_query=CacheQuery() as query):
-                self._wires.to_peer(peer, event_log.Report(cache_reply=self._answer(query)))
-            case event_log.Report():
-                self._wires.to_peer(peer, event_log.Report(status=self.status()))
+            case event_log.CommandForScheduler():
+                self._wires.to_peer(peer, self._run_command(message.command))
             case event_log.Hello():
                 self._event_logs.forget_readers()
                 self._unwelcomed.append(peer)
+            case _:
+                assert_never(message)
 
     def from_rank(self, peer: bytes, message: plans.FromRank) -> None:
         if message.incarnation > self.ranks.incarnation:  # new ranks can be heard from before the launcher
@@ -109,22 +114,24 @@ class Scheduler:
             case plans.RankHello():
                 if self.ranks.greet(peer, message):
                     self._use_new_ranks(message.capacity)
-            case plans.GrammarCompiled():
-                self._compiled(message)
+            case plans.RankResult():
+                self.ranks.commands.on_result(peer, message.result)
             case FromKvTransfer():
                 self.kv_connector.from_rank(message.message)
+            case _:
+                assert_never(message)
 
     def lose_ranks(self, incarnation: int) -> None:
         """What the ranks held was a cache: every live sequence waits to be computed again from its tokens."""
         if incarnation < self.ranks.incarnation:
             return
-        in_hand = self._batcher.requests_in_flight()
+        under_way = self._batcher.requests_in_flight()
         if self.ranks.capacity is not None:
-            in_hand += self._compiling.values()
+            under_way += self._compiling.values()
         self.ranks.replace(incarnation + 1)
         self._batcher.forget_ranks()
         self.kv_connector.forget_ranks()
-        for culprit in self._crash_isolation.crashed(in_hand):
+        for culprit in self._crash_isolation.crashed(under_way):
             self._fail(culprit, _CRASHED)
 
     def status(self) -> SchedulerStatus:
@@ -134,11 +141,18 @@ class Scheduler:
         blocks = self._kv_cache.block_counts
         return SchedulerStatus(counts, blocks, self.totals, len(self._event_logs), self._latencies.histograms)
 
-    def _answer(self, query: CacheQuery) -> CacheReply:
-        if query.flush:
-            self._kv_cache.reset_prefix_cache()
-        cursor, changes = self._kv_cache.events_since(query.cursor)
-        return CacheReply(query.id, cursor, [] if query.flush else changes)
+    def _run_command(self, command: commands.SchedulerCommand) -> commands.SchedulerResult:
+        match command:
+            case commands.ReadStatus():
+                return commands.StatusResult(command.id, status=self.status())
+            case commands.ReadKvEvents():
+                cursor, changes = self._kv_cache.events_since(command.cursor)
+                return commands.KvEventsResult(command.id, cursor=cursor, changes=changes)
+            case commands.ResetPrefixCache():
+                self._kv_cache.reset_prefix_cache()
+                return commands.Result(command.id)
+            case _:
+                assert_never(command)
 
     def _use_new_ranks(self, capacity: plans.Capacity) -> None:
         is_replacement = self._kv_cache.max_sequence_tokens > 0
@@ -149,8 +163,13 @@ class Scheduler:
         self._intake.max_model_len = min(self.max_model_len, room)
         self._batcher.use_ranks(capacity)
         for request in self._event_logs:
-            if request.submit.sampling.grammar and not request.is_finished:
-                self._compile(request)
+            if request.is_finished:
+                self._forget_grammar(request)
+            elif request.grammar_command is not None:  # it cannot run until the new ranks have compiled it too
+                self._batcher.block(request)
+                self._compiling[request.id] = request
+                self.ranks.commands.reopen(request.grammar_command)
+        self.ranks.begin(capacity)
 
     def _submit(self, reader: bytes, submit: event_log.Submit) -> None:
         if request := self._event_logs.find(submit.request_id):
@@ -164,17 +183,22 @@ class Scheduler:
                 self.kv_connector.start_or_fetch(request, self._now)
 
     def _compile(self, request: Request) -> None:
-        self._batcher.block(request)
         self._compiling[request.id] = request
-        self.ranks.tell_first(plans.CompileGrammar(request.id, request.submit.sampling.grammar))
+        command = plans.CompileGrammar(request.id, request.submit.sampling.grammar)
+        request.grammar_command = self.ranks.commands.issue(command, partial(self._on_compiled, request))
 
-    def _compiled(self, answer: plans.GrammarCompiled) -> None:
-        if (request := self._compiling.pop(answer.request_id, None)) is None:
-            return
-        if answer.error is None:
+    def _on_compiled(self, request: Request, error: str | None) -> None:
+        del self._compiling[request.id]
+        if error is None:
             self.kv_connector.start_or_fetch(request, self._now)
         else:
-            self._fail(request, Failure(400, answer.error))
+            self._fail(request, Failure(400, error))
+
+    def _forget_grammar(self, request: Request) -> None:
+        self._compiling.pop(request.id, None)
+        if request.grammar_command is not None:
+            self.ranks.commands.revoke(request.grammar_command, undo=plans.CompileGrammar(request.id, None))
+            request.grammar_command = None
 
     def _start(self, request: Request) -> None:
         is_resuming = bool(request.events)
@@ -198,15 +222,13 @@ class Scheduler:
     def _release(self, request_id: int) -> None:
         if request := self._event_logs.release(request_id):
             self._halt(request, "abort")
-            request.sequences = []  # they point back at it, and the garbage collector is left little to do
-            if request.submit.sampling.grammar:
-                self.ranks.tell_first(plans.CompileGrammar(request_id, None))
+            request.sequences = []  # they point back at it: without the cycle, all is freed at once
             if self._wires.on_release:
                 self._wires.on_release(request.events)
 
     def _halt(self, request: Request, reason: str) -> None:
         for sequence in request.sequences:
             self._batcher.finish(sequence, reason)
-        self._compiling.pop(request.id, None)
+        self._forget_grammar(request)
         self.kv_connector.consumer.cancel(request)
         self._crash_isolation.drop(request)

@@ -3,32 +3,40 @@
 from collections.abc import Callable
 
 from tailrace.ipc.codec import encode
-from tailrace.ipc.plans import Capacity, RankHello, ToRank
+from tailrace.ipc.plans import Capacity, CommandForRanks, RankCommand, RankHello, ToRank
+from tailrace.ipc.standing_commands import StandingCommands
 
 
 class Ranks:
+    """Ranks are replaced all at once, and each set is an incarnation. Plans and commands reach a rank in one order."""
+
     def __init__(self, size: int, send: Callable[[bytes, bytes], object]) -> None:
         self.incarnation = 0
         self.capacity: Capacity | None = None  # of the incarnation that is ready; None while there is none
         self.size = size
+        self.commands = StandingCommands[RankCommand, bytes](
+            lambda: self._peers.values() if self.capacity else (),
+            lambda peer, command: send(peer, encode(CommandForRanks(command))),
+        )
         self._send = send
         self._peers: dict[int, bytes] = {}
 
     def greet(self, peer: bytes, hello: RankHello) -> bool:
         """True when that completes the set."""
         self._peers[hello.rank] = peer
-        if len(self._peers) == self.size:
-            self.capacity = hello.capacity
-        return self.capacity is not None
+        return len(self._peers) == self.size
+
+    def begin(self, capacity: Capacity) -> None:
+        """Start to use a complete set. Before any plan, it gets the commands that its predecessors had."""
+        self.capacity = capacity
+        for peer in self._peers.values():
+            self.commands.catch_up(peer)
 
     def replace(self, incarnation: int) -> None:
         self.incarnation, self.capacity, self._peers = incarnation, None, {}
+        self.commands.forget_processes()
 
     def tell_all(self, message: ToRank) -> None:
         frame = encode(message)
         for peer in self._peers.values():
-            self._send(peer, frame)  # if one has just died, the launcher is about to say so
-
-    def tell_first(self, message: ToRank) -> None:
-        if self.capacity is not None:
-            self._send(self._peers[0], encode(message))
+            self._send(peer, frame)  # a send to a dead rank is lost, but then the launcher replaces them all

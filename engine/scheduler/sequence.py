@@ -35,6 +35,7 @@ class Request:
     arrived_at: float = 0.0
     events: list[Event] = field(default_factory=list)
     sequences: list["Sequence"] = field(default_factory=list)
+    grammar_command: int | None = None  # the id of its `CompileGrammar`, while that stands
     num_crashes: int = 0  # of ranks that were running it, without its getting any further
     log_length_to_clear: int = 0  # with this many events, it is past the point where they crashed
 

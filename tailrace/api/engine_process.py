@@ -7,12 +7,14 @@ import subprocess
 import threading
 import weakref
 from contextlib import suppress
+from itertools import count
 
 import msgspec
 
 from tailrace.api.session import Session
 from tailrace.errors import EngineError
-from tailrace.ipc.control import CannotStart, Launch, Launched, Register, Registered
+from tailrace.ipc.commands import Result
+from tailrace.ipc.control import CannotStart, Launch, Launched, Register
 from tailrace.ipc.pipe import Pipe, PipeClosedError
 from tailrace.ipc.settings import Settings
 from tailrace.launcher.child import start_module
@@ -32,11 +34,14 @@ os.register_at_fork(after_in_child=_close_inherited_pipes)
 
 
 class EngineProcess:
+    """The launcher that an `LLM` owns, and a session with the engine that it started."""
+
     def __init__(self, settings: Settings) -> None:
         serve_if_not_first(settings)
         self._pid = os.getpid()
         self._has_launched = False
-        self._answers: queue.SimpleQueue[Registered | None] = queue.SimpleQueue()
+        self._command_ids = count()
+        self._results: queue.SimpleQueue[Result | None] = queue.SimpleQueue()  # None: the launcher is gone
         self._process, self._pipe = start_module("tailrace.launcher")
         try:
             _pipes.add(self._pipe)
@@ -51,13 +56,14 @@ class EngineProcess:
             raise
         threading.Thread(target=self._listen, name="tailrace launcher", daemon=True).start()
 
-    def register(self, order: Register) -> str | None:
+    def register(self, command: Register) -> str | None:
         """Why the workers could not import it, if so. For one thread at a time."""
         if self.session.failure is None:
-            self._pipe.send(order)
-            while answer := self._answers.get():
-                if answer.name == order.name:  # else it is for a caller that Ctrl-C took away
-                    return answer.error
+            command = msgspec.structs.replace(command, id=next(self._command_ids))
+            self._pipe.send(command)
+            while result := self._results.get():
+                if result.id == command.id:  # else it answers an earlier call, which Ctrl-C interrupted
+                    return result.error
         raise EngineError(self.session.failure)
 
     def close(self) -> None:
@@ -81,12 +87,12 @@ class EngineProcess:
         with suppress(OSError):
             while True:
                 message = self._pipe.wait()
-                if isinstance(message, Registered):
-                    self._answers.put(message)
+                if isinstance(message, Result):
+                    self._results.put(message)
                 elif isinstance(message, CannotStart):
                     reason += f": {message.message}"
         self.session.close(reason)
-        self._answers.put(None)
+        self._results.put(None)
         self._pipe.close()
 
     def _stop_launcher(self) -> None:

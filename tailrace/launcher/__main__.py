@@ -1,4 +1,4 @@
-"""The launcher of an engine that an `LLM` owns. It takes orders over its standard input, and stops when that closes."""
+"""The launcher of an engine that an `LLM` owns. It reads commands from standard input, and stops when that closes."""
 
 import asyncio
 import os
@@ -21,16 +21,16 @@ async def _serve(owner: Pipe, settings: Settings) -> None:
         registrar = Registrar(supervisor, owner.send)
         supervisor.observers.append(registrar)
 
-        def read_orders() -> None:
+        def read_commands() -> None:
             try:
-                for order in owner.receive():
-                    assert isinstance(order, Register)
-                    registrar.register(order)
+                for command in owner.receive():
+                    assert isinstance(command, Register)
+                    registrar.register(command)
             except PipeClosedError:
                 loop.remove_reader(owner.fileno())
                 supervisor.end()
 
-        loop.add_reader(owner.fileno(), read_orders)
+        loop.add_reader(owner.fileno(), read_commands)
         if await until_started(supervisor):
             owner.send(Launched(start.addresses.clients[0], start.model))
             await supervisor.ended
@@ -40,9 +40,9 @@ def main() -> int:
     setproctitle("tailrace launcher")
     owner = Pipe(take_standard_input())
     try:
-        order = owner.wait()
-        assert isinstance(order, Launch)
-        settings = msgspec.convert(order.settings, Settings)
+        message = owner.wait()
+        assert isinstance(message, Launch)
+        settings = msgspec.convert(message.settings, Settings)
         start_logging("launcher", settings.log_level)
         asyncio.run(_serve(owner, settings))
     except (EngineError, ValueError, OSError) as error:

@@ -2,53 +2,37 @@
 
 from collections.abc import Callable
 
-from tailrace.ipc.control import Control, Register, Registered
+from tailrace.ipc.commands import Result
+from tailrace.ipc.control import Control, Register
+from tailrace.ipc.standing_commands import StandingCommands
 from tailrace.launcher.child import Child
 from tailrace.launcher.supervisor import Observer, Supervisor
 
 
 class Registrar(Observer):
-    """The owner waits for each answer before its next order."""
+    """Answers the owner once every worker has. A worker that is importing sends no heartbeats, and is marked so."""
 
-    def __init__(self, supervisor: Supervisor, answer: Callable[[Registered], None]) -> None:
+    def __init__(self, supervisor: Supervisor, answer: Callable[[Result], None]) -> None:
         self._supervisor = supervisor
         self._answer = answer
-        self._orders: dict[str, Register] = {}
-        self._open: Registered | None = None
-        self._awaited: set[Child] = set()
+        self._commands = StandingCommands[Register, Child](
+            lambda: supervisor.children("worker"), lambda worker, command: worker.send(command)
+        )
 
-    def register(self, order: Register) -> None:
-        self._orders[order.name], self._open = order, Registered(order.name)
+    def register(self, command: Register) -> None:
+        self._commands.issue(command, lambda error: self._answer(Result(command.id, error)))
         for worker in self._supervisor.children("worker"):
-            self._await(worker)
-            worker.send(order)
+            worker.is_importing = True
 
     def on_start(self, child: Child) -> None:
         if child.role == "worker":
-            for order in self._orders.values():
-                child.send(order)
-            if self._open:
-                self._await(child)
+            self._commands.catch_up(child)
+            child.is_importing = self._commands.awaits(child)
 
     def on_message(self, child: Child, message: Control) -> None:
-        if isinstance(message, Registered) and self._open and message.name == self._open.name:
-            self._settle(child, message.error)
+        if isinstance(message, Result):
+            self._commands.on_result(child, message)
+            child.is_importing, child.num_silent_ticks = self._commands.awaits(child), 0
 
     def on_death(self, child: Child) -> None:
-        if child in self._awaited:
-            self._settle(child, "a worker died while importing it")
-
-    def _await(self, worker: Child) -> None:
-        self._awaited.add(worker)
-        worker.is_importing = True
-
-    def _settle(self, child: Child, error: str | None) -> None:
-        assert self._open is not None
-        self._awaited.discard(child)
-        child.is_importing, child.num_silent_ticks = False, 0
-        if error:
-            self._open.error = error
-            self._orders.pop(self._open.name, None)
-        if not self._awaited:
-            self._answer(self._open)
-            self._open = None
+        self._commands.fail(child, "a worker died while importing it")

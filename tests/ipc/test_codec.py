@@ -12,6 +12,7 @@ import pytest
 from msgspec import inspect
 
 from tailrace import ipc
+from tailrace.ipc import client, control, event_log, kv_transfer, plans
 from tailrace.ipc.codec import Decoder, UndecodableError, encode
 
 MODULES = [importlib.import_module(f"tailrace.ipc.{module.name}") for module in pkgutil.iter_modules(ipc.__path__)]
@@ -73,6 +74,33 @@ def test_the_unions_are_found():
         "tailrace.ipc.client.FromClient",
         "tailrace.ipc.kv_transfer.ToConsumer",
     } <= set(UNIONS.values())
+
+
+@pytest.mark.parametrize(
+    ("message", "frame"),
+    [
+        (kv_transfer.Fetch(7, b"digest", 2), b"\x94\xa5Fetch\x07\xc4\x06digest\x02"),
+        (
+            kv_transfer.Piece(7, 1, 3, "torch.bfloat16", [1, 2, 16, 4], memoryview(b"data")),
+            b"\x97\xa5Piece\x07\x01\x03\xaetorch.bfloat16\x94\x01\x02\x10\x04\xc4\x04data",
+        ),
+        (kv_transfer.Fetched(7), b"\x92\xa7Fetched\x07"),
+    ],
+)
+def test_messages_between_two_engines_keep_the_bytes_of_the_first_release(message, frame):
+    assert (encode(message), Decoder(type(message)).decode(frame)) == (frame, message)
+
+
+def test_the_command_that_imports_code_is_read_from_a_launchers_pipe_alone():
+    register = control.Register("name", "module:thing", [])
+    assert Decoder(control.Control).decode(encode(register)) == register
+    for union, message in [
+        (client.FromClient, register),
+        (event_log.ToScheduler, event_log.CommandForScheduler(register)),
+        (plans.ToRank, plans.CommandForRanks(register)),
+    ]:
+        with pytest.raises(UndecodableError, match="Register"):
+            Decoder(union).decode(encode(message))
 
 
 @pytest.mark.parametrize("union", UNIONS, ids=UNIONS.get)

@@ -5,7 +5,7 @@ import time
 
 import zmq
 
-from tailrace.ipc import child, client, control, event_log, pool
+from tailrace.ipc import child, client, commands, control, pool
 from tailrace.ipc.pipe import PipeClosedError
 from tailrace.ipc.sockets import Hub, Link, Waiter
 from tailrace.workers.router.core import Router, Wires
@@ -24,7 +24,7 @@ def main(start: control.Start, launcher: child.Launcher) -> None:
         max_message_bytes=settings.max_grpc_request_bytes + 2**20,
     )
     workers: Hub[pool.FromWorker] = Hub(addresses.pool, pool.FromWorker)
-    scheduler: Link[event_log.Report] = Link(addresses.logs[0], event_log.Report, start.name)
+    scheduler: Link[commands.SchedulerResult] = Link(addresses.logs[0], commands.SchedulerResult, start.name)
     wires = Wires(clients.send_encoded, workers.send, scheduler.send, launcher.send)
     router = Router(settings, addresses.clients[-1].url, wires)
     waiter = Waiter(clients, workers, scheduler, launcher.fileno())
@@ -35,12 +35,12 @@ def main(start: control.Start, launcher: child.Launcher) -> None:
             waiter.wait(_RETRY_SECONDS if router.has_unsent else client.HEARTBEAT_SECONDS / 2)
             for name, output in workers.receive():
                 router.from_worker(name, output)
-            for order in launcher.receive():
-                router.from_launcher(order)
+            for news in launcher.receive():
+                router.from_launcher(news)
             for peer, message in clients.receive(router.from_unreadable_client):
                 router.from_client(peer, message)
-            for report in scheduler.receive():
-                router.from_scheduler(report)
+            for result in scheduler.receive():
+                router.from_scheduler(result)
             if launcher.beat():
                 router.beat()
             router.flush()

@@ -1,20 +1,21 @@
 """Admission, and each request's one ending.
 
-The router keeps a request's original bytes, and how much of its log the client has been sent, until its last chunk is
-out. With those, any worker can take it over. `_close` is the only way out of the table.
+The router keeps a request's original bytes, and how much of its event log the client has been sent, until its last
+chunk is out. With those, any worker can take it over. Only `_close` ends a request that was admitted.
 """
 
 import logging
 import secrets
 import time
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import count
 
-from tailrace.ipc import client, control, pool
+from msgspec.structs import replace
+
+from tailrace.ipc import client, commands, control, pool
 from tailrace.ipc.client import End, Error, Head
-from tailrace.ipc.event_log import Ledger, Report
-from tailrace.ipc.kv_events import CacheQuery
+from tailrace.ipc.event_log import CommandForScheduler, Ledger
 from tailrace.ipc.settings import Settings
 from tailrace.ipc.sockets import Sent
 from tailrace.ipc.status import SchedulerStatus, Status
@@ -30,6 +31,8 @@ _MAX_KILLS = 2
 
 @dataclass(frozen=True)
 class Wires:
+    """Where the router's output goes: sockets in its process, queues in a test."""
+
     to_client: Callable[[bytes, bytes], Sent]
     to_worker: Callable[[bytes, object], object]
     to_scheduler: Callable[[object], object]
@@ -45,6 +48,8 @@ class _Open:
 
 
 class Router:
+    """Admits clients' requests, gives each to a worker, and forwards the workers' output to the right client."""
+
     def __init__(self, settings: Settings, endpoint: str, wires: Wires) -> None:
         self._settings = settings
         self._endpoint = endpoint
@@ -56,7 +61,8 @@ class Router:
         self._mailboxes: dict[bytes, Mailbox] = {}
         self._due: set[Mailbox] = set()
         self._ledger = Ledger([], [])
-        self._queries: deque[tuple[bytes, int]] = deque()
+        self._command_ids = count()
+        self._askers: dict[int, tuple[bytes, int]] = {}  # by command: the client, and its own id for it
         self._roster = control.Roster([], {}, has_ranks=False, has_started=False)
         self._is_draining = False
         self._failure: str | None = None
@@ -76,10 +82,10 @@ class Router:
                 self._close(mailbox.request_ids[message.id], Error(499, "the client aborted the request"))
             case client.HealthQuery():
                 mailbox.post(client.HealthReply(message.id, self._health()))
-            case client.StatusQuery() | CacheQuery():
-                self._queries.append((peer, message.id))
-                self._send_ledger()
-                self._wires.to_scheduler(Report(message if isinstance(message, CacheQuery) else None))
+            case client.StatusQuery():
+                self._send_command(peer, commands.ReadStatus(id=message.id))
+            case commands.Command():
+                self._send_command(peer, message)
 
     def from_unreadable_client(self, peer: bytes, reason: str) -> None:
         self._mailbox(peer).post(client.Unreadable(reason))
@@ -90,10 +96,12 @@ class Router:
         elif self._pool.hear_from(name, message.load):
             self._forward(message)
 
-    def from_scheduler(self, report: Report) -> None:
-        peer, query_id = self._queries.popleft()
-        reply = client.StatusReply(query_id, self._status(report.status)) if report.status else report.cache_reply
-        self._mailbox(peer).post(reply)
+    def from_scheduler(self, result: commands.SchedulerResult) -> None:
+        peer, client_id = self._askers.pop(result.id)
+        if isinstance(result, commands.StatusResult):
+            self._mailbox(peer).post(client.StatusReply(client_id, self._status(result.status)))
+        else:
+            self._mailbox(peer).post(replace(result, id=client_id))
 
     def from_launcher(self, message: control.Control) -> None:
         match message:
@@ -109,7 +117,7 @@ class Router:
                     self._close(request_id, Error(503, message.message))
 
     def beat(self) -> None:
-        """Clients learn that the engine is there; and a send is how the router learns that a client is not."""
+        """Send clients a heartbeat. It also finds those that have gone, which ZeroMQ reports only on a send."""
         for mailbox in self._mailboxes.values():
             if not mailbox.num_unsent_bytes:
                 mailbox.post(client.Chunks())
@@ -127,6 +135,12 @@ class Router:
         mailbox = self._mailboxes.get(peer) or self._mailboxes.setdefault(peer, Mailbox(peer))
         self._due.add(mailbox)
         return mailbox
+
+    def _send_command(self, peer: bytes, command: commands.SchedulerCommand) -> None:
+        command_id = next(self._command_ids)
+        self._askers[command_id] = peer, command.id
+        self._send_ledger()  # first, so that the result reflects every admission and ending so far
+        self._wires.to_scheduler(CommandForScheduler(replace(command, id=command_id)))
 
     def _admit(self, mailbox: Mailbox, request: client.Request) -> None:
         if refusal := self._refusal(request):
@@ -200,7 +214,7 @@ class Router:
 
     def _deliver(self, mailbox: Mailbox) -> None:
         limit = self._settings.max_unread_bytes
-        num_behind = mailbox.num_unsent_bytes  # without what is new, so that one large response is no offence
+        num_behind = mailbox.num_unsent_bytes  # without the new output, or one large response would pass the limit
         outcome = mailbox.deliver(self._wires.to_client)
         is_flooding = outcome is Sent.FULL and num_behind > limit and mailbox.num_unsent_bytes > 8 * limit
         if outcome is Sent.GONE or (outcome is Sent.FULL and num_behind > limit):

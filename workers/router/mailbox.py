@@ -9,6 +9,8 @@ from tailrace.ipc.sockets import Sent
 
 
 class Mailbox:
+    """One client's open requests, and the messages that its connection has not yet taken."""
+
     def __init__(self, peer: bytes) -> None:
         self.peer = peer
         self.request_ids: dict[int, int] = {}  # the router's, by the client's own

@@ -18,12 +18,14 @@ class _Member:
 
 
 class Pool:
+    """The live workers and their requests."""
+
     def __init__(self, send: Callable[[bytes, object], object]) -> None:
         self._send = send
         self._members: dict[bytes, _Member] = {}
         self._owners: dict[int, _Member] = {}
         self._unplaced: dict[int, Assign] = {}
-        self._never_joined: set[bytes] = set()  # lost, with their `Join` perhaps still on its way
+        self._never_joined: set[bytes] = set()  # workers that died first, whose `Join` may yet arrive
 
     def __len__(self) -> int:
         return len(self._members)
@@ -48,7 +50,7 @@ class Pool:
         return list(member.requests.values())
 
     def place(self, assign: Assign) -> None:
-        """With the worker that has the fewest; equals take turns."""
+        """Give it to the worker with the fewest requests. Workers with equally few take turns."""
         if not self._members:
             self._unplaced[assign.request_id] = assign
             return
@@ -57,7 +59,7 @@ class Pool:
         member.num_assigned += 1
         member.last_request_id = assign.request_id
         self._owners[assign.request_id] = member
-        self._send(member.name, assign)  # if it has just died, the launcher is about to say so
+        self._send(member.name, assign)  # if the worker has just died, `lose` will hand the request back
 
     def remove(self, request_id: int, *, tell_worker: bool) -> None:
         self._unplaced.pop(request_id, None)

@@ -10,6 +10,7 @@ import grpc
 from smg_grpc_proto.generated import common_pb2
 
 from tailrace.connection import Connection
+from tailrace.ipc.commands import KvEventsResult, ReadKvEvents, ResetPrefixCache
 from tailrace.ipc.kv_events import Change, Removed, Stored
 
 _POLL_SECONDS = 0.1
@@ -17,13 +18,17 @@ _MAX_BATCH = 1024  # events, to stay well inside a receiver's limit on a message
 
 
 class Cache:
+    """Serves `FlushCache` and `SubscribeKvEvents` by commands to the scheduler."""
+
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
     async def flush(self, request: Any, context: Any) -> Any:
         """Running requests keep their blocks, so there is nothing to wait for."""
-        await self._connection.cache(flush=True)
-        return common_pb2.FlushCacheResponse(success=True, message="the prefix cache is empty")
+        result = await self._connection.command(ResetPrefixCache())
+        return common_pb2.FlushCacheResponse(
+            success=not result.error, message=result.error or "the prefix cache is empty"
+        )
 
     async def subscribe(self, request: Any, context: Any) -> AsyncIterator[Any]:
         """Begins with `cleared` and all that the cache holds, as it does again if the subscriber falls far behind."""
@@ -31,11 +36,12 @@ class Cache:
             await context.abort(grpc.StatusCode.OUT_OF_RANGE, "a subscription cannot resume; start from 0")
         batch_numbers, event_ids, cursor = itertools.count(1), itertools.count(1), None
         while True:
-            reply = await self._connection.cache(cursor=cursor)
-            cursor = reply.cursor
-            for start in range(0, len(reply.changes), _MAX_BATCH):
+            result = await self._connection.command(ReadKvEvents(cursor))
+            assert isinstance(result, KvEventsResult)
+            cursor = result.cursor
+            for start in range(0, len(result.changes), _MAX_BATCH):
                 batch = common_pb2.KvEventBatch(sequence_number=next(batch_numbers), timestamp=time.time())
-                for change in reply.changes[start : start + _MAX_BATCH]:
+                for change in result.changes[start : start + _MAX_BATCH]:
                     batch.events.add(event_id=next(event_ids), **_event(change))
                 yield batch
             await asyncio.sleep(_POLL_SECONDS)

@@ -12,6 +12,7 @@ import torch
 from tokenizers import Tokenizer
 
 from tailrace.engine.executor.startup import load_rank
+from tailrace.engine.rank_core import RankCore
 from tailrace.engine.scheduler.core import Scheduler, Wires
 from tailrace.engine.scheduler.kv_transfer.connector import OtherEngines
 from tailrace.ipc import event_log, plans
@@ -141,6 +142,36 @@ class Requests:
                 output.prompt_logprobs = output.prompt_logprobs or event.prompt_logprobs
 
 
+class _SteppedRank(RankCore):
+    """Unlike a rank's process, it never collects a step early and compiles on no thread, so that runs repeat."""
+
+    def __init__(self, rank, incarnation, send):
+        super().__init__(incarnation, 0, send)
+        self.running, self.num_overlaps = None, 0
+        self._rank = rank
+
+    def run_plan(self, plan):
+        launched = self._rank.executor.launch(plan)
+        self.num_overlaps += bool(self.running and plan.sequence_ids)
+        self.collect()
+        self.running = self._rank.executor.sample(launched)
+
+    def collect(self):
+        if step := self.running:
+            self.running = None
+            self.report(self._rank.executor.collect(step))
+
+    def compile_grammar(self, command):
+        constraints, error = self._rank.constraints, None
+        constraints.grammars.pop(command.request_id, None)
+        try:
+            if command.grammar:
+                constraints.grammars[command.request_id] = constraints.library.compile(command.grammar)
+        except ValueError as fault:
+            error = str(fault)
+        self.answer(command.id, error)
+
+
 class Engine(Requests):
     """With `async_scheduling`, each step is collected only after the next has been launched, as on a GPU."""
 
@@ -148,42 +179,32 @@ class Engine(Requests):
         start = start_for(model, **{"device": "cpu", "num_threads": 1, **settings})
         super().__init__(start, lambda peer, frame: self._inbox.append(_decode(frame)))
         self._prepare, self._inbox, self._incarnation = prepare, [], -1
-        self.num_overlaps = 0
         self.replace_rank()
+
+    @property
+    def num_overlaps(self):
+        """Of the current rank."""
+        return self._core.num_overlaps
 
     @torch.inference_mode()
     def replace_rank(self):
         self.rank = load_rank(self.start, lambda done, total: None)
         self._prepare(self.rank)
         self._inbox.clear()
-        self._running = None
         self._incarnation += 1
-        self._tell(plans.RankHello(self._incarnation, 0, self.rank.capacity))
+        self._core = _SteppedRank(self.rank, self._incarnation, self._tell)
+        self._core.greet(self.rank.capacity)
 
     @torch.inference_mode()
     def run(self, num_turns=100_000):
         self.scheduler.step()
         for _ in range(num_turns):
-            if not self._inbox and not self._running:
+            if self._inbox:
+                self._core.handle(self._inbox.pop(0))
+            elif self._core.running:
+                self._core.collect()
+            else:
                 return
-            message = self._inbox.pop(0) if self._inbox else None
-            if isinstance(message, plans.CompileGrammar):
-                self._compile(message)
-                continue
-            executor = self.rank.executor
-            launched = message and executor.launch(message)
-            if self._running:
-                self.num_overlaps += bool(launched and launched.rows)
-                self._tell(executor.collect(self._running))
-            self._running = launched and executor.sample(launched)
-
-    def _compile(self, order):
-        constraints, error = self.rank.constraints, None
-        try:
-            constraints.grammars[order.request_id] = constraints.library.compile(order.grammar)
-        except ValueError as fault:
-            error = str(fault)
-        self._tell(plans.GrammarCompiled(self._incarnation, order.request_id, error))
 
     def _tell(self, message):
         self.scheduler.from_rank(b"rank", message)

@@ -1,7 +1,7 @@
 import pytest
 from msgspec import Raw
 
-from tailrace.ipc import client, control, pool
+from tailrace.ipc import client, commands, control, pool
 from tailrace.ipc.codec import Decoder, encode
 from tailrace.ipc.settings import Settings
 from tailrace.ipc.sockets import Sent
@@ -12,12 +12,18 @@ LONG = [[[300]] * 200]
 BODY = {"prompt": "Hi", "max_tokens": 100}
 
 
-class Desk:
+class LoneRouter:
     """A router alone, with clients whose connections a test can block."""
 
     def __init__(self, **settings):
         self.outcomes, self.heard, self.to_workers, self.to_launcher = {}, {}, [], []
-        wires = Wires(self._send, lambda _, message: self.to_workers.append(message), id, self.to_launcher.append)
+        self.to_scheduler = []
+        wires = Wires(
+            self._send,
+            lambda _, message: self.to_workers.append(message),
+            self.to_scheduler.append,
+            self.to_launcher.append,
+        )
         self.router = Router(Settings(model="m", **settings), "memory", wires)
         self.router.from_worker(b"w", pool.Join(0))
 
@@ -43,79 +49,90 @@ class Desk:
     ("change", "status"), [({"version": 2}, 400), ({"body": b"x" * 200}, 413), ({"route": "x" * 2**18}, 431)]
 )
 def test_the_router_refuses_what_it_can_see_without_looking_inside(change, status):
-    desk = Desk(max_request_bytes=100)
-    desk.request(b"a", **change)
-    assert (desk.statuses(b"a"), desk.to_workers) == ([status], [])
+    lone = LoneRouter(max_request_bytes=100)
+    lone.request(b"a", **change)
+    assert (lone.statuses(b"a"), lone.to_workers) == ([status], [])
 
 
 def test_a_full_queue_answers_429_and_evicts_nobody():
-    desk = Desk(max_num_seqs=1, max_queued_requests=1)
+    lone = LoneRouter(max_num_seqs=1, max_queued_requests=1)
     for request_id in range(3):
-        desk.request(b"a", request_id)
-    assert desk.statuses(b"a") == [429]
-    assert [type(message) for message in desk.to_workers] == [pool.Assign] * 2
+        lone.request(b"a", request_id)
+    assert lone.statuses(b"a") == [429]
+    assert [type(message) for message in lone.to_workers] == [pool.Assign] * 2
 
 
 def test_two_clients_with_one_id_do_not_abort_each_other():
-    desk = Desk()
-    desk.request(b"a", 7)
-    desk.request(b"b", 7)
-    desk.router.from_client(b"a", client.Abort(7))
-    desk.output(2, b"for b")
-    assert (desk.statuses(b"a"), desk.heard[b"b"][-1].data) == ([499], [b"for b"])
+    lone = LoneRouter()
+    lone.request(b"a", 7)
+    lone.request(b"b", 7)
+    lone.router.from_client(b"a", client.Abort(7))
+    lone.output(2, b"for b")
+    assert (lone.statuses(b"a"), lone.heard[b"b"][-1].data) == ([499], [b"for b"])
+
+
+def test_results_find_their_clients_in_whatever_order_they_come():
+    lone = LoneRouter()
+    for peer in (b"a", b"b"):
+        lone.router.from_client(peer, commands.ResetPrefixCache(id=7))
+    for_a, for_b = (message.command.id for message in lone.to_scheduler)
+    lone.router.from_scheduler(commands.Result(for_b, "no"))
+    lone.router.from_scheduler(commands.Result(for_a))
+    lone.router.flush()
+    assert lone.heard == {b"a": [commands.Result(7)], b"b": [commands.Result(7, "no")]}
 
 
 def test_an_id_that_is_used_again_gets_nothing_of_its_last_request():
-    desk = Desk()
-    desk.request(b"a", 7)
-    desk.router.from_client(b"a", client.Abort(7))
-    desk.router.flush()
-    desk.request(b"a", 7)
-    desk.output(1, b"late")
-    desk.output(2, b"new")
-    assert [data for chunks in desk.heard[b"a"] for data in chunks.data] == [b"new"]
-    assert desk.statuses(b"a") == [499]
+    lone = LoneRouter()
+    lone.request(b"a", 7)
+    lone.router.from_client(b"a", client.Abort(7))
+    lone.router.flush()
+    lone.request(b"a", 7)
+    lone.output(1, b"late")
+    lone.output(2, b"new")
+    assert [data for chunks in lone.heard[b"a"] for data in chunks.data] == [b"new"]
+    assert lone.statuses(b"a") == [499]
 
 
 def test_an_id_that_is_still_open_is_not_taken_over():
-    desk = Desk()
-    desk.request(b"a", 7)
-    desk.request(b"a", 7)
-    assert "still open" in desk.heard[b"a"][0].message and len(desk.to_workers) == 1
+    lone = LoneRouter()
+    lone.request(b"a", 7)
+    lone.request(b"a", 7)
+    assert "still open" in lone.heard[b"a"][0].message and len(lone.to_workers) == 1
 
 
 def test_a_client_that_stops_reading_is_cut_off_at_its_limit_and_slows_nobody():
-    desk = Desk(max_unread_bytes=1000)
-    desk.request(b"slow")
-    desk.request(b"quick")
-    desk.outcomes[b"slow"] = Sent.FULL
+    lone = LoneRouter(max_unread_bytes=1000)
+    lone.request(b"slow")
+    lone.request(b"quick")
+    lone.outcomes[b"slow"] = Sent.FULL
     for _ in range(100):
-        desk.output(1, b"x" * 100)
-        desk.output(2, b"x" * 100)
-    assert pool.Cancel(1) in desk.to_workers and len(desk.heard[b"quick"]) == 100
-    del desk.outcomes[b"slow"]
-    desk.router.flush()
-    assert desk.statuses(b"slow") == [408] and len(desk.heard[b"slow"]) < 15
+        lone.output(1, b"x" * 100)
+        lone.output(2, b"x" * 100)
+    assert pool.Cancel(1) in lone.to_workers and len(lone.heard[b"quick"]) == 100
+    del lone.outcomes[b"slow"]
+    lone.router.flush()
+    assert lone.statuses(b"slow") == [408] and len(lone.heard[b"slow"]) < 15
 
 
 def test_a_client_that_is_gone_is_found_out_even_while_its_request_is_silent():
-    desk = Desk()
-    desk.request(b"a")
-    desk.outcomes[b"a"] = Sent.GONE
-    desk.router.beat()
-    desk.router.flush()
-    assert desk.to_workers[-1] == pool.Cancel(1) and not desk.router.has_unsent
+    lone = LoneRouter()
+    lone.request(b"a")
+    lone.outcomes[b"a"] = Sent.GONE
+    lone.router.beat()
+    lone.router.flush()
+    assert lone.to_workers[-1] == pool.Cancel(1) and not lone.router.has_unsent
 
 
 def test_draining_refuses_new_work_and_ends_with_the_last_request():
-    desk = Desk()
-    desk.request(b"a", 0)
-    desk.router.from_launcher(control.Drain())
-    desk.request(b"a", 1)
-    assert (desk.statuses(b"a"), desk.to_launcher) == ([503], [])
-    desk.router.from_worker(b"w", pool.Output(ends=[client.End(1)]))
-    desk.router.flush()
-    assert desk.to_launcher == [control.Drained()]
+    lone = LoneRouter()
+    lone.request(b"a", 0)
+    lone.router.from_launcher(control.Drain())
+    lone.request(b"a", 1)
+    assert (lone.statuses(b"a"), lone.to_launcher) == ([503], [])
+    lone.router.from_worker(b"w", pool.Output(ends=[client.End(1)]))
+    lone.router.flush()
+    assert lone.to_launcher == [control.Drained()]
 
 
 @pytest.mark.parametrize("at_once", [True, False])

@@ -1,0 +1,59 @@
+"""Commands: whatever is asked of an engine apart from generating. Each is one record, answered by a `Result`.
+
+A socket decodes only the commands of its own union, and that decides who may give which:
+
+| Commands                             | Given by             | Carried out by                        |
+| `ClientCommand`, `ReadStatus` (here) | a client, the router | the scheduler                         |
+| `plans.RankCommand`                  | the scheduler        | every rank, in order with the steps   |
+| `control.Register`                   | the engine's owner   | every worker, through the launcher    |
+
+The client endpoint takes no API key, so a command that imports code or reads files must never be a `ClientCommand`.
+"""
+
+from msgspec import Struct
+
+from tailrace.ipc.kv_events import Change
+from tailrace.ipc.status import SchedulerStatus
+
+
+def _private_tag(name: str) -> str:
+    """On the client endpoint, the underscore marks a message that is no part of the public protocol."""
+    return f"_{name}"
+
+
+class Command(Struct, tag=_private_tag, kw_only=True):
+    id: int = 0  # set by each process that sends it on, and unique among that process's commands
+
+
+class Result(Struct, tag=_private_tag):
+    id: int  # the command's
+    error: str | None = None
+
+
+class ResetPrefixCache(Command):
+    """Running requests keep their blocks, but no later request finds what was computed before."""
+
+
+class ReadKvEvents(Command):
+    cursor: int | None = None  # from the last result; None asks for all that the prefix cache holds
+
+
+class KvEventsResult(Result, kw_only=True):
+    """For a cursor that is None or too old, the changes are `Cleared` and then all that the prefix cache holds."""
+
+    cursor: int
+    changes: list[Change]
+
+
+class ReadStatus(Command):
+    """The scheduler's part of the answer to a client's `StatusQuery`."""
+
+
+class StatusResult(Result, kw_only=True):
+    status: SchedulerStatus
+
+
+ClientCommand = ResetPrefixCache | ReadKvEvents
+ClientResult = Result | KvEventsResult
+SchedulerCommand = ClientCommand | ReadStatus
+SchedulerResult = ClientResult | StatusResult
