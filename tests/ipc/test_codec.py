@@ -20,7 +20,7 @@ UNIONS = {
     union: f"{module.__name__}.{name}"
     for module in MODULES
     for name, union in vars(module).items()
-    if isinstance(union, types.UnionType)
+    if isinstance(union, types.UnionType) and any(hasattr(kind, "__struct_fields__") for kind in union.__args__)
 }
 BOMBS = [b"\x91" * 100_000, b"\xdd\xff\xff\xff\xff", b"\x81\xa4body" + b"\x91" * 100_000]
 PLAIN = {
