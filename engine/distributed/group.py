@@ -9,6 +9,8 @@ from torch import Tensor
 
 
 class RankGroup(ABC):
+    """The ranks that share one model, as one of them sees it: the tensor-parallel group."""
+
     rank: int
     size: int
 
@@ -33,6 +35,8 @@ class RankGroup(ABC):
 
 
 class SingleRank(RankGroup):
+    """A group of one, whose collectives have nothing to do."""
+
     rank = 0
     size = 1
 

@@ -7,6 +7,7 @@ depends on that row alone, and in attention on the earlier tokens of its own seq
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -62,9 +63,17 @@ class AttentionSpec:
 
 
 class Matrix:
-    """A weight and its bias, in a layout known only to the back end that packed them."""
+    """A weight and its bias, in a layout known only to the back end that packed them. It knows its own format."""
 
     __slots__ = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Experts:
+    """Gated MLPs of one shape. The matrices of each list are the consecutive slices of one stacked tensor."""
+
+    gate_up: list[Matrix]
+    down: list[Matrix]
 
 
 class LayerCache(ABC):
@@ -80,9 +89,13 @@ class LayerCache(ABC):
 
 
 Forward = Callable[[Tensor, PagedBatch, list[LayerCache]], Tensor]
+ReadExpert = Callable[[int], tuple[Tensor, Tensor, Tensor]]  # an expert's gate, up and down weights, by its number
+Results = TypeVar("Results", bound=Tensor | tuple[Tensor, ...])
 
 
 class Backend(ABC):
+    """The operations on one kind of device, and the layouts of the weights and caches that they use."""
+
     name: str
     device: torch.device
     dtype: torch.dtype  # of activations and norm weights; packed weights may be narrower
@@ -103,6 +116,10 @@ class Backend(ABC):
         return self.pack(weight, bias)
 
     @abstractmethod
+    def pack_experts(self, count: int, width: int, hidden_size: int, read: ReadExpert) -> Experts:
+        """Take the weights of `moe`. They are read one expert at a time, so that no second stack is ever in memory."""
+
+    @abstractmethod
     def embed(self, token_ids: Tensor, matrix: Matrix) -> Tensor:
         """The weight's rows at int32 or int64 `token_ids`, as a new tensor."""
 
@@ -117,6 +134,14 @@ class Backend(ABC):
     @abstractmethod
     def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         """`silu(gate(x)) * up(x)`."""
+
+    @abstractmethod
+    def moe(self, x: Tensor, experts: Experts, chosen: Tensor, weights: Tensor) -> Tensor:
+        """For each row, the sum of its `chosen` experts' outputs, each times its weight.
+
+        Both are `[tokens, top_k]`: `chosen` int64, `weights` float32. A row's experts are added in float32, in the
+        order of their numbers, whatever else is in the batch.
+        """
 
     @abstractmethod
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -142,17 +167,22 @@ class Backend(ABC):
         The result is `[tokens, heads * head_dim]`.
         """
 
-    def replayable(self, forward: Forward) -> Forward:
-        """`forward`, with less overhead if the back end can record its calls once and replay them.
+    def taped(self, forward: Forward) -> Forward:
+        """`forward`, with less overhead if the back end can record its calls once and run them again.
 
-        It must make the same calls for every batch, and do nothing to a tensor but pass it whole to the products,
-        norms and attention of this back end, or to the result of `replayed`. It may overwrite its input.
+        A tape serves every batch with the same number of tokens and the same caches. So `forward` may only hand its
+        tensors and its batch, whole, to this back end's products, norms, `attention`, `moe` and `fallback`. Any torch
+        operation, or a look at the batch's fields, raises while recording. It may overwrite its input.
         """
         return forward
 
-    def replayed(self, function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-        """Fit other work, such as an all-reduce, for a `replayable` pass. It keeps the shape, and may overwrite."""
-        return function
+    def fallback(self, function: Callable[..., Results], *arguments: Tensor | PagedBatch) -> Results:
+        """`function(*arguments)`, for work in a `taped` pass that has no kernel: a plain twin, or an all-reduce.
+
+        It is called anew on every run, with that run's tensors and batch, and may use torch and this back end freely.
+        Each of its results is `[tokens, width]`, with the same width and dtype every time.
+        """
+        return function(*arguments)
 
     @abstractmethod
     def log_softmax(self, logits: Tensor) -> Tensor:

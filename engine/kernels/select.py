@@ -67,7 +67,7 @@ def _load_cpu(weight_dtype: torch.dtype | None, quantization: str | None, num_th
     if weight_dtype not in (None, torch.bfloat16):
         raise _Unavailable(f"they hold weights as bfloat16 or int8, not as {weight_dtype}")
     try:
-        backend = CpuBackend(choose_level(), num_threads, quantized=quantization is not None)
+        backend = CpuBackend(choose_level(), num_threads, quantization or "bfloat16")
     except ImportError as error:
         raise _Unavailable(f"they were not built; install a C++ compiler and reinstall Tailrace ({error})") from None
     torch.set_num_threads(1)  # torch's threads spin long after their work, on the cores that ours need

@@ -1,75 +1,59 @@
-"""The decoder of every native family. Activations are whole on each rank; two sums a layer keep them so."""
+"""What native families have in common: embeddings, a stack of layers on one residual stream, a norm and a head."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 
 from torch import Tensor
 
-from tailrace.engine.distributed.group import RankGroup
-from tailrace.engine.kernels.backend import AttentionSpec, Backend, LayerCache, Matrix, PagedBatch
+from tailrace.engine.kernels.backend import LayerCache, PagedBatch
+from tailrace.engine.layers import Layer, Loader
+from tailrace.engine.layers.vocabulary import Vocabulary
 from tailrace.engine.models.config import DecoderConfig
-from tailrace.engine.models.mlp import Experts, Mlp
 from tailrace.engine.models.model import Model
-from tailrace.engine.models.sharding import HeadShard
 
 
-@dataclass(frozen=True, slots=True)
-class Layer:
-    qkv: Matrix
-    attention: AttentionSpec
-    output: Matrix
-    mlp_norm: Tensor
-    mlp: Mlp | Experts
-    next_norm: Tensor  # the following layer's first norm, or the final one: it is fused with this layer's last sum
-
-
-@dataclass(eq=False, repr=False)
 class Decoder(Model):
-    config: DecoderConfig
-    backend: Backend
-    group: RankGroup
-    vocab_ranges: list[range]
-    head_shards: list[HeadShard]
-    embeddings: Matrix
-    first_norm: Tensor
-    layers: list[Layer]
-    head: Matrix
+    """A family gives it `block`, which loads the layers that the checkpoint keeps under `layers.INDEX`."""
 
-    def __post_init__(self) -> None:
-        config = self.config
+    def __init__(self, config: DecoderConfig, loader: Loader, block: Callable[[int, Loader], Iterable[Layer]]) -> None:
+        self.backend, self.group = loader.backend, loader.group
         self.vocab_size, self.hidden_size = config.vocab_size, config.hidden_size
-        self.num_kv_heads = config.num_kv_heads
-        self.kv_heads = self.head_shards[self.group.rank].kv
-        most = max(len(shard.kv) for shard in self.head_shards)
-        self.cache_bytes_per_token = len(self.layers) * self.backend.cache_bytes_per_token(most, config.head_size)
-        self.is_capturable = not any(isinstance(layer.mlp, Experts) for layer in self.layers)
-        all_reduce = self.group.all_reduce
-        self._all_reduce = (
-            self.backend.replayed(all_reduce) if self.group.size > 1 and self.is_capturable else all_reduce
-        )
-        self._pass = self.backend.replayable(self._forward) if self.is_capturable else self._forward
+        # The largest matrices come first, while there is the most room to pack them.
+        table, head = loader.at("embed_tokens"), loader.at_root("lm_head")
+        self.vocabulary = Vocabulary(table, head, self.vocab_size, self.hidden_size, tied=config.tie_word_embeddings)
+        self.vocab_ranges = self.vocabulary.ranges
+        self.layers: list[Layer] = []
+        modules = [head.module]
+        for index in range(config.num_hidden_layers):
+            layer = loader.at(f"layers.{index}")
+            self.layers += block(index, layer)
+            modules.append(layer.module)
+            loader.on_progress(index + 1, config.num_hidden_layers)
+        self.norm = config.norm(loader.at("norm"))
+        _refuse_unread(loader.weights.unread, modules)
 
-    def new_caches(self, num_blocks: int) -> list[LayerCache]:
-        return [self.backend.new_cache(num_blocks, len(self.kv_heads), self.config.head_size) for _ in self.layers]
+        self.cache_specs = [layer.cache_spec for layer in self.layers if layer.cache_spec]
+        self.is_capturable = all(layer.is_capturable for layer in self.layers)
+        self._taped_forward = self.backend.taped(self._forward)
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        if self.group.size == 1:
-            return self.backend.embed(token_ids, self.embeddings)
-        own = self.vocab_ranges[self.group.rank]
-        nearest = token_ids.clamp(own.start, own.stop - 1)
-        rows = self.backend.embed(nearest - own.start, self.embeddings)
-        return rows.copy_(self.group.all_reduce(rows.masked_fill_((nearest != token_ids)[:, None], 0)))
+        return self.vocabulary.embed(token_ids)
 
     def forward(self, hidden: Tensor, batch: PagedBatch, caches: list[LayerCache]) -> Tensor:
-        return self._pass(hidden, batch, caches)
+        return self._taped_forward(hidden, batch, caches)
 
-    def _forward(self, hidden: Tensor, batch: PagedBatch, caches: list[LayerCache]) -> Tensor:
-        backend, all_reduce, eps = self.backend, self._all_reduce, self.config.rms_norm_eps
-        x = backend.rms_norm(hidden, self.first_norm, eps)
-        for layer, cache in zip(self.layers, caches, strict=True):
-            x = backend.attention(backend.linear(x, layer.qkv), layer.attention, cache, batch)
-            x = backend.add_rms_norm(all_reduce(backend.linear(x, layer.output)), hidden, layer.mlp_norm, eps)
-            x = backend.add_rms_norm(all_reduce(layer.mlp.forward(x, backend)), hidden, layer.next_norm, eps)
-        return x
+    def _forward(self, residual: Tensor, batch: PagedBatch, caches: list[LayerCache]) -> Tensor:
+        assert len(caches) == len(self.cache_specs)
+        update, remaining = None, iter(caches)
+        for layer in self.layers:
+            update = layer.forward(residual, update, batch, next(remaining) if layer.cache_spec else None)
+        return self.norm(residual, update)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.backend.logits(hidden, self.head)
+        return self.vocabulary.logits(hidden)
+
+
+def _refuse_unread(unread: set[str], modules: list[str]) -> None:
+    """A tensor of one of these modules that was not read, such as a bias or a scale, would change the answer."""
+    prefixes = tuple(f"{module}." for module in modules)
+    if unused := [name for name in unread if name.startswith(prefixes) and "rotary_emb" not in name]:
+        raise ValueError(f"the checkpoint has a tensor that this architecture does not use: {min(unused)}")

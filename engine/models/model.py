@@ -1,27 +1,51 @@
 """What a rank asks of a model. Every rank of a group makes the same calls, in the same order, with the same inputs."""
 
 from abc import ABC, abstractmethod
+from functools import cached_property
 
 from torch import Tensor
 
-from tailrace.engine.kernels.backend import LayerCache, PagedBatch
+from tailrace.engine.distributed.group import RankGroup
+from tailrace.engine.kernels.backend import Backend, LayerCache, PagedBatch
+from tailrace.ipc.cache_spec import CacheSpec
 from tailrace.ipc.generation import Image
 
 
 class Model(ABC):
     """One rank's shard of a model. Tensors are on the back end's device; call it under `torch.inference_mode`."""
 
+    backend: Backend
+    group: RankGroup
     vocab_size: int
     vocab_ranges: list[range]  # each rank's shard of the vocabulary
     hidden_size: int
-    num_kv_heads: int  # of the whole model
-    kv_heads: range  # those that this rank holds; neighbours may hold the same one
-    cache_bytes_per_token: int  # the largest over the ranks, so that all of them size their caches alike
+    cache_specs: list[CacheSpec]  # one for each layer that has a cache, in order
     is_capturable: bool  # no host wait or data-dependent shape of its own, so it may go in a CUDA graph
 
-    @abstractmethod
     def new_caches(self, num_blocks: int) -> list[LayerCache]:
-        """One for each layer."""
+        """One for each of `cache_specs`."""
+        return [self.backend.new_cache(num_blocks, *_cache_shape(spec, self.group.rank)) for spec in self.cache_specs]
+
+    @cached_property
+    def cache_bytes_per_token(self) -> int:
+        """The largest over the ranks, so that all of them size their caches alike."""
+        return max(
+            sum(self.backend.cache_bytes_per_token(*_cache_shape(spec, rank)) for spec in self.cache_specs)
+            for rank in range(self.group.size)
+        )
+
+    @cached_property
+    def kv_heads(self) -> range:
+        """Those that this rank holds in every layer. Neighbouring ranks may hold the same one."""
+        first, *others = {spec.kv_heads for spec in self.cache_specs}
+        if others:
+            raise ValueError("this model's layers differ in their KV heads")
+        return range(*first[self.group.rank])
+
+    @cached_property
+    def num_kv_heads(self) -> int:
+        """Of the whole model."""
+        return max(stop for spec in self.cache_specs for _, stop in spec.kv_heads)
 
     @abstractmethod
     def embed(self, token_ids: Tensor) -> Tensor:
@@ -42,3 +66,8 @@ class Model(ABC):
     def embed_image(self, image: Image) -> Tensor:
         """`[len(image.positions), hidden]`, whole on every rank."""
         raise ValueError("this model does not take images")
+
+
+def _cache_shape(spec: CacheSpec, rank: int) -> tuple[int, int]:
+    """The number and the size of a rank's KV heads."""
+    return len(range(*spec.kv_heads[rank])), spec.head_dim

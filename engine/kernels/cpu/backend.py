@@ -6,25 +6,50 @@ The kernels take bare addresses, so every tensor's dtype, shape and strides are 
 
 import struct
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
+from typing import cast
 
 import torch
 from torch import Tensor, float32, int32
 
-from tailrace.engine.kernels.backend import AttentionSpec, Backend, Forward, LayerCache, Matrix, PagedBatch
+from tailrace.engine.kernels.backend import (
+    AttentionSpec,
+    Backend,
+    Experts,
+    Forward,
+    LayerCache,
+    Matrix,
+    PagedBatch,
+    ReadExpert,
+    Results,
+)
 from tailrace.engine.kernels.cpu.cache import STRIP, CpuCache, padded_head_dim
 from tailrace.engine.kernels.cpu.levels import load_level
-from tailrace.engine.kernels.cpu.tape import MAX_TAPED_TOKENS, Buffers, Tape
+from tailrace.engine.kernels.cpu.tape import MAX_TAPED_TOKENS, Buffers, Tape, TapeError
 from tailrace.engine.kernels.memory import HugePageArena
+from tailrace.engine.kernels.plain import mix_experts
 
 INPUT_GROUP = 64
 NO_WINDOW = 1 << 31
 
 
 @dataclass(frozen=True, slots=True)
+class MatrixFormat:
+    """How a matrix lies in memory, and the kernels that read it. Matrices of all formats can share a back end."""
+
+    bytes_per_weight: int
+    has_scales: bool  # a float32 for each output
+    pack: Callable[..., None]
+    embed: Callable[..., None]
+    linear: Callable[..., None]
+
+
+@dataclass(frozen=True, slots=True)
 class CpuMatrix(Matrix):
+    format: MatrixFormat
     record: bytes  # a `Matrix` of csrc/matrix.h
     outputs: int
     inputs: int
@@ -33,75 +58,102 @@ class CpuMatrix(Matrix):
 
 
 class CpuBackend(Backend):
+    """The C++ kernels of one instruction level. A matrix is packed in `default_format` unless it asks for another."""
+
     name = "cpu"
     device = torch.device("cpu")
     dtype = float32
     cache_dtype = torch.bfloat16
 
-    def __init__(self, level: str, num_threads: int, quantized: bool = False) -> None:
-        self.level = level
-        self._quantized = quantized
-        self._native = load_level(level)
-        self._pool = self._native.new_pool(num_threads)
+    def __init__(self, level: str, num_threads: int, default_format: str = "bfloat16") -> None:
+        self.level, self._default_format = level, default_format
+        self._native = native = load_level(level)
+        self._formats = {
+            "bfloat16": MatrixFormat(2, False, native.pack_bfloat16, native.embed_bfloat16, native.linear_bfloat16),
+            "int8": MatrixFormat(1, True, native.pack_int8, native.embed_int8, native.linear_int8),
+        }
+        self._pool = native.new_pool(num_threads)
         self._arena = HugePageArena()
-        self._pack, self._embed, self._linear = (
-            getattr(self._native, f"{operation}_{'int8' if quantized else 'bfloat16'}")
-            for operation in ("pack", "embed", "linear")
-        )
         self._spec_records: dict[AttentionSpec, tuple[bytes, Tensor]] = {}
         self._last_batch: tuple[PagedBatch, bytes] | None = None
         self._buffers = Buffers()
-        self._recording: Tape | None = None
+        self._tape: Tape | None = None  # the one that is being made
+
+    def _recording(self) -> Tape | None:
+        return self._tape if self._tape and self._tape.is_recording else None
 
     def _empty(self, tokens: int, width: int) -> Tensor:
-        return self._buffers.lend(tokens, width) if self._recording else torch.empty(tokens, width, dtype=float32)
+        return tape.lend(tokens, width) if (tape := self._recording()) else torch.empty(tokens, width, dtype=float32)
 
     def _run(self, kernel: Callable[..., None], out: Tensor, *arguments: object) -> Tensor:
-        kernel(self._pool, *arguments, out.data_ptr())
-        if self._recording:
-            self._recording.calls.append(partial(kernel, self._pool, *arguments, out.data_ptr()))
+        kernel(self._pool, *arguments, address := out.data_ptr())
+        if tape := self._recording():
+            tape.calls.append(partial(kernel, self._pool, *arguments, address))
         return out
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        return self._pack_halves([(weight, bias)])
+    def pack(self, weight: Tensor, bias: Tensor | None = None, format: str | None = None) -> Matrix:
+        [matrix] = self._allocate(1, weight.shape, has_bias=bias is not None, format=format)
+        return self._fill(matrix, (weight, bias))
 
     def pack_gated(
         self, gate: Tensor, up: Tensor, gate_bias: Tensor | None = None, up_bias: Tensor | None = None
     ) -> Matrix:
-        return self._pack_halves([(gate, gate_bias), (up, up_bias)])
+        [matrix] = self._allocate(1, gate.shape, gated=True, has_bias=gate_bias is not None or up_bias is not None)
+        return self._fill(matrix, (gate, gate_bias), (up, up_bias))
 
-    def _pack_halves(self, halves: list[tuple[Tensor, Tensor | None]]) -> Matrix:
-        outputs, inputs = halves[0][0].shape
-        gated = len(halves) == 2
+    def pack_experts(self, count: int, width: int, hidden_size: int, read: ReadExpert) -> Experts:
+        gate_ups = self._allocate(count, (width, hidden_size), gated=True)
+        downs = self._allocate(count, (hidden_size, width))
+        for index in range(count):
+            gate, up, down = read(index)
+            self._fill(gate_ups[index], (gate, None), (up, None))
+            del gate, up  # their pages of the file go back before those of `down` are touched
+            self._fill(downs[index], (down, None))
+        return Experts([*gate_ups], [*downs])
+
+    def _allocate(
+        self, count: int, shape: tuple[int, ...], gated: bool = False, has_bias: bool = False, format: str | None = None
+    ) -> list[CpuMatrix]:
+        """A stack of empty matrices."""
+        layout, (outputs, inputs) = self._formats[format or self._default_format], shape
         columns = 2 * (outputs + -outputs % STRIP) if gated else outputs + -outputs % (2 * STRIP)
-        memory = (
-            self._arena.zeros(columns * (inputs + -inputs % INPUT_GROUP) * (1 if self._quantized else 2)),
-            self._arena.zeros(4 * columns) if self._quantized else None,
-            self._arena.zeros(4 * columns) if any(bias is not None for _, bias in halves) else None,
-        )
-        addresses = (0 if part is None else part.data_ptr() for part in memory)
-        record = struct.pack("3P3q", *addresses, outputs, inputs, gated)
+        weight_bytes = columns * (inputs + -inputs % INPUT_GROUP) * layout.bytes_per_weight
+        sizes = weight_bytes, 4 * columns if layout.has_scales else None, 4 * columns if has_bias else None
+        stacks = [[None] * count if n is None else self._arena.zeros(count * n).view(count, n) for n in sizes]
+        matrices = []
+        for memory in zip(*stacks, strict=True):
+            addresses = (0 if part is None else part.data_ptr() for part in memory)
+            record = struct.pack("3P3q", *addresses, outputs, inputs, gated)
+            matrices.append(CpuMatrix(layout, record, outputs, inputs, gated, memory))
+        return matrices
+
+    def _fill(self, matrix: CpuMatrix, *halves: tuple[Tensor, Tensor | None]) -> CpuMatrix:
         for half, (weight, bias) in enumerate(halves):
             weight = weight.to("cpu", torch.bfloat16).contiguous()
             bias = None if bias is None else bias.to("cpu", float32).contiguous()
-            bias_address = 0 if bias is None else _address(bias, (outputs,))
-            self._pack(self._pool, record, half, _address(weight, (outputs, inputs), torch.bfloat16), bias_address)
-        return CpuMatrix(record, outputs, inputs, gated, memory)
+            weight_address = _address(weight, (matrix.outputs, matrix.inputs), torch.bfloat16)
+            bias_address = 0 if bias is None else _address(bias, (matrix.outputs,))
+            matrix.format.pack(self._pool, matrix.record, half, weight_address, bias_address)
+        return matrix
 
     def embed(self, token_ids: Tensor, matrix: Matrix) -> Tensor:
         assert isinstance(matrix, CpuMatrix) and not matrix.gated
         tokens = token_ids.shape[0]
         dtype = int32 if token_ids.dtype is int32 else torch.int64
         out = torch.empty(tokens, matrix.inputs, dtype=float32)
-        return self._run(self._embed, out, matrix.record, _address(token_ids, (tokens,), dtype), dtype.itemsize, tokens)
+        source = _address(token_ids, (tokens,), dtype)
+        return self._run(matrix.format.embed, out, matrix.record, source, dtype.itemsize, tokens)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         assert isinstance(matrix, CpuMatrix)
         rows = x.shape[0]
         out = self._empty(rows, matrix.outputs)
-        return self._run(self._linear, out, matrix.record, _address(x, (rows, matrix.inputs)), rows)
+        return self._run(matrix.format.linear, out, matrix.record, _address(x, (rows, matrix.inputs)), rows)
 
     gated_linear = logits = linear  # a matrix knows whether it is gated
+
+    def moe(self, x: Tensor, experts: Experts, chosen: Tensor, weights: Tensor) -> Tensor:
+        return self.fallback(partial(mix_experts, self, experts), x, chosen, weights)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return self._norm(x, 0, weight, eps)
@@ -123,57 +175,49 @@ class CpuBackend(Backend):
     def attention(self, qkv: Tensor, spec: AttentionSpec, cache: LayerCache, batch: PagedBatch) -> Tensor:
         assert isinstance(cache, CpuCache)
         assert (cache.num_kv_heads, cache.head_dim) == (spec.num_kv_heads, spec.head_dim)
+        tape = self._recording()
         if spec not in self._spec_records:
-            self._spec_records[spec] = _spec_record(spec)
-        last = self._last_batch
-        if last is None or last[0] is not batch:  # every layer gets the same one
-            last = self._last_batch = batch, _batch_record(batch)
-        tokens, width = batch.slots.shape[0], spec.num_heads * spec.head_dim
+            with tape.paused() if tape else nullcontext():
+                self._spec_records[spec] = _spec_record(spec)
+        if tape:
+            if isinstance(batch, PagedBatch):
+                raise TapeError("a taped pass gave attention a batch other than its own")
+            tokens, batch_record = tape.num_tokens, cast(bytes, tape.batch_record)
+        else:
+            last = self._last_batch
+            if last is None or last[0] is not batch:  # every layer gets the same one
+                last = self._last_batch = batch, _batch_record(batch)
+            tokens, batch_record = batch.slots.shape[0], last[1]
+        width = spec.num_heads * spec.head_dim
         source = _address(qkv, (tokens, width + 2 * cache.num_kv_heads * spec.head_dim))
-        records = (
-            self._spec_records[spec][0],
-            cache.record,
-            self._recording.batch_record if self._recording else last[1],
-        )
+        records = self._spec_records[spec][0], cache.record, batch_record
         return self._run(self._native.attention, self._empty(tokens, width), *records, source)
 
-    def replayable(self, forward: Forward) -> Forward:
-        tapes: dict[int, Tape] = {}
+    def taped(self, forward: Forward) -> Forward:
+        tapes: dict[tuple[int, ...], Tape] = {}
 
-        def record_or_replay(hidden: Tensor, batch: PagedBatch, caches: list[LayerCache]) -> Tensor:
+        def run_or_record(hidden: Tensor, batch: PagedBatch, caches: list[LayerCache]) -> Tensor:
             tokens = batch.slots.shape[0]
             if tokens > MAX_TAPED_TOKENS:
                 return forward(hidden, batch, caches)
-            tape = tapes.get(tokens)
-            if tape and tape.caches == caches and tape.hidden.shape == hidden.shape:
-                return tape.replay(hidden, _batch_record(batch))
-            tapes[tokens] = tape = self._record(forward, hidden, batch, caches)
-            return tape.result.clone()
+            if hidden.shape[0] != tokens:
+                raise ValueError(f"expected a row for each of the batch's {tokens} tokens, not {hidden.shape[0]}")
+            if (tape := tapes.get(hidden.shape)) and tape.caches == caches:
+                return tape.run(hidden, batch, _batch_record(batch))
+            self._tape = tape = Tape(self._buffers, tokens, caches)
+            try:
+                result = tape.record(forward, hidden, batch, _batch_record(batch))
+            finally:
+                self._tape = None
+            tapes[hidden.shape] = tape
+            return result
 
-        return record_or_replay
+        return run_or_record
 
-    def _record(self, forward: Forward, hidden: Tensor, batch: PagedBatch, caches: list[LayerCache]) -> Tape:
-        # A tape keeps aliases, made by `detach`: holding a lent tensor itself would keep its buffer from other tapes.
-        hidden = self._buffers.lend(*hidden.shape).copy_(hidden)
-        tape = self._recording = Tape(list(caches), hidden.detach(), bytearray(_batch_record(batch)))
-        try:
-            tape.result = forward(hidden, batch, caches).detach()
-        finally:
-            self._recording = None
-        return tape
-
-    def replayed(self, function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-        def in_place(x: Tensor) -> Tensor:
-            result = function(x)
-            return x if result is x else x.copy_(result)
-
-        def call(x: Tensor) -> Tensor:
-            if not self._recording:
-                return function(x)
-            self._recording.calls.append(partial(in_place, x.detach()))
-            return in_place(x)
-
-        return call
+    def fallback(self, function: Callable[..., Results], *arguments: Tensor | PagedBatch) -> Results:
+        if tape := self._recording():
+            return cast(Results, tape.record_fallback(function, arguments))
+        return function(*arguments)
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         logits = logits.contiguous()

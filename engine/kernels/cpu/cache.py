@@ -17,12 +17,15 @@ def padded_head_dim(head_dim: int) -> int:
 
 
 class CpuCache(LayerCache):
+    """Keys and values in bfloat16, interleaved as the products of attention read them."""
+
     def __init__(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> None:
         self.num_kv_heads, self.head_dim = num_kv_heads, head_dim
         padded = padded_head_dim(head_dim)
         pages = lazy_zeros((num_blocks, num_kv_heads, 2, TOKENS_PER_BLOCK * padded), torch.bfloat16)
         self.record = struct.pack("P3q", pages.data_ptr(), num_blocks, num_kv_heads, head_dim)
-        # In words, each a pair of dimensions of a key or a pair of tokens of a value: torch is slow to move halves.
+        # Torch is slow to move 16-bit elements one by one, so blocks are copied as 32-bit words. A word holds two
+        # dimensions of a key, or one dimension of two tokens' values.
         words = pages.view(torch.int32)
         self._keys = words[:, :, 0].unflatten(2, (-1, TOKENS_PER_BLOCK))
         self._values = words[:, :, 1].unflatten(2, (-1, TOKENS_PER_BLOCK // 2, STRIP))

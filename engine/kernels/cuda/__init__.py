@@ -30,7 +30,7 @@ def load_backend(device: torch.device, dtype: torch.dtype, required: bool = Fals
 
 def _load(device: torch.device, dtype: torch.dtype) -> Backend:
     if importlib.util.find_spec("triton") is None:
-        raise ImportError("they need Triton, which the `cuda` extra installs: pip install 'tailrace[cuda]'")
+        raise ImportError("they need Triton, from the extra tailrace[cuda]: pip install '.[cuda]' in Tailrace's folder")
     from tailrace.engine.kernels.cuda.backend import CudaBackend
 
     backend = CudaBackend(device, dtype)

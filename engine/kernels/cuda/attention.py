@@ -7,9 +7,9 @@ and a second kernel merges their shares. The number of splits follows from shape
 
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
 
+import functools
 import math
 from bisect import bisect_left
-from functools import cache as remembered
 from itertools import pairwise
 
 import torch
@@ -84,7 +84,7 @@ def _keys_at_once(num_rows: int, padded_dim: int, element_bytes: int) -> int:
     return max(min(tile_bytes // (padded_dim * element_bytes), 64), _SMALLEST_DOT)
 
 
-@remembered
+@functools.cache
 def _head_groups(kv_head_of: tuple[int, ...], device: torch.device) -> tuple[Tensor, int]:
     """Where each KV head's query heads start, and the most that one has. The run before a capture fills this in."""
     firsts = [bisect_left(kv_head_of, kv_head) for kv_head in range(kv_head_of[-1] + 2)]

@@ -22,12 +22,12 @@ def rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> 
 def _rms_norm(x, residual, weight, output, eps, WIDTH: tl.constexpr, PADDED: tl.constexpr):
     columns = tl.arange(0, PADDED)
     inside = columns < WIDTH
-    places = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
     gains = tl.load(weight + columns, inside, 0).to(tl.float32)
-    row = tl.load(x + places, inside, 0).to(tl.float32)
+    row = tl.load(x + offsets, inside, 0).to(tl.float32)
     if residual is not None:
-        total = (row + tl.load(residual + places, inside, 0).to(tl.float32)).to(residual.dtype.element_ty)
+        total = (row + tl.load(residual + offsets, inside, 0).to(tl.float32)).to(residual.dtype.element_ty)
         tl.debug_barrier()  # in a narrow row several threads load one element, and none may see the new value
-        tl.store(residual + places, total, inside)
+        tl.store(residual + offsets, total, inside)
         row = total.to(tl.float32)
-    tl.store(output + places, row * tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * gains, inside)
+    tl.store(output + offsets, row * tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * gains, inside)

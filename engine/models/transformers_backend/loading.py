@@ -12,7 +12,7 @@ from tailrace.engine.kernels.backend import Backend
 from tailrace.engine.models.packing import pack_module
 from tailrace.engine.models.transformers_backend.model import TransformersModel
 from tailrace.engine.models.transformers_backend.vocabulary import pack_vocabulary
-from tailrace.engine.models.weights import FLOATS, Checkpoint, RandomWeights
+from tailrace.engine.weights import FLOATS, Checkpoint, RandomWeights
 from tailrace.ipc.checkpoint import read_config
 
 

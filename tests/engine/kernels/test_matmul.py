@@ -8,7 +8,7 @@ from tailrace.engine.kernels.cpu.backend import CpuBackend
 from tests.engine.kernels.cases import TWIN, every_level, exact_in_bfloat16, normal, relative_error
 
 pytestmark = every_level
-both_precisions = pytest.mark.parametrize("quantized", [False, True], ids=["bfloat16", "int8"])
+both_precisions = pytest.mark.parametrize("format", ["bfloat16", "int8"])
 SHAPES = [(5, 7), (16, 64), (33, 65), (100, 130), (192, 576)]
 
 
@@ -23,38 +23,59 @@ def product(backend, outputs, inputs, gated=False, biased=True):
 @both_precisions
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize("biased", [False, True])
-def test_products_match_the_twin(level, quantized, gated, biased):
-    backend = CpuBackend(level, 2, quantized)
+def test_products_match_the_twin(level, format, gated, biased):
+    backend = CpuBackend(level, 2, format)
     for outputs, inputs in SHAPES:
         x = exact_in_bfloat16(29, inputs)
         found, expected = (product(each, outputs, inputs, gated, biased)(x).flatten() for each in (backend, TWIN))
-        assert relative_error(found, expected) < (0.02 if quantized else 2e-6)
+        assert relative_error(found, expected) < (0.02 if format == "int8" else 2e-6)
 
 
 @both_precisions
 @pytest.mark.parametrize("gated", [False, True])
-def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(level, quantized, gated):
+def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(level, format, gated):
     x = normal(300, 1000)  # more than one band
-    together = product(CpuBackend(level, 1, quantized), 70, 1000, gated)(x)
-    multiply = product(CpuBackend(level, 3, quantized), 70, 1000, gated)
+    together = product(CpuBackend(level, 1, format), 70, 1000, gated)(x)
+    multiply = product(CpuBackend(level, 3, format), 70, 1000, gated)
     for rows in [*range(1, 27), 150]:
         assert torch.equal(multiply(x[rows : 2 * rows]), together[rows : 2 * rows])
 
 
 @both_precisions
-def test_a_nan_stays_in_its_row(level, quantized):
-    backend, x = CpuBackend(level, 2, quantized), normal(5, 70)
+def test_a_nan_stays_in_its_row(level, format):
+    backend, x = CpuBackend(level, 2, format), normal(5, 70)
     clean = product(backend, 40, 70)(x)
     x[2, 69] = torch.nan
     found = product(backend, 40, 70)(x)
     assert found[2].isnan().all() and torch.equal(found[[0, 1, 3, 4]], clean[[0, 1, 3, 4]])
 
 
+def test_matrices_of_two_formats_share_a_back_end(level):
+    backend, x, weight = CpuBackend(level, 1), normal(3, 70), normal(40, 70, seed=1)
+    for format in ("int8", "bfloat16"):
+        alone = CpuBackend(level, 1, format)
+        assert torch.equal(backend.linear(x, backend.pack(weight, format=format)), alone.linear(x, alone.pack(weight)))
+
+
+@both_precisions
+def test_a_mixture_is_the_weighted_sum_of_each_rows_experts(level, format):
+    experts = [
+        [normal(*shape, seed=3 * e + i) / 8 for i, shape in enumerate([(40, 70), (40, 70), (70, 40)])] for e in range(5)
+    ]
+    x, (weights, chosen) = normal(9, 70), normal(9, 5, seed=1).softmax(-1).topk(2)
+    for backend in (CpuBackend(level, 2, format), TWIN):
+        mlps = [(backend.pack_gated(gate, up), backend.pack(down)) for gate, up, down in experts]
+        every = torch.stack([backend.linear(backend.gated_linear(x, gate_up), down) for gate_up, down in mlps], dim=1)
+        expected = (every[torch.arange(9)[:, None], chosen] * weights[..., None]).sum(1)
+        found = backend.moe(x, backend.pack_experts(5, 40, 70, experts.__getitem__), chosen, weights)
+        assert relative_error(found, expected) < 1e-5
+
+
 def test_int8_survives_an_outlier_channel(level):
     x, weight = normal(8, 576), exact_in_bfloat16(64, 576, seed=1)
     x[:, 100], weight[:, 100] = 100, 0
     plainly_rounded = (x * 1.27).round() / 1.27
-    backend, expected = CpuBackend(level, 1, quantized=True), x @ weight.T
+    backend, expected = CpuBackend(level, 1, "int8"), x @ weight.T
     error = relative_error(backend.linear(x, backend.pack(weight)), expected)
     assert error < relative_error(plainly_rounded @ weight.T, expected) / 3
 
@@ -68,10 +89,10 @@ def test_weights_of_any_dtype_and_strides_are_packed(level, dtype):
 
 @both_precisions
 @pytest.mark.parametrize("id_dtype", [torch.int32, torch.int64])
-def test_embeddings_come_out_of_the_packed_matrix(level, quantized, id_dtype):
-    backend, weight = CpuBackend(level, 2, quantized), exact_in_bfloat16(77, 100)
+def test_embeddings_come_out_of_the_packed_matrix(level, format, id_dtype):
+    backend, weight = CpuBackend(level, 2, format), exact_in_bfloat16(77, 100)
     matrix, ids = backend.pack_vocabulary(weight), torch.arange(76, -1, -1, dtype=id_dtype)
-    assert relative_error(backend.embed(ids, matrix), weight[ids]) <= (0.015 if quantized else 0)
+    assert relative_error(backend.embed(ids, matrix), weight[ids]) <= (0.015 if format == "int8" else 0)
     for bad in (-1, 77):
         with pytest.raises(IndexError, match="vocabulary"):
             backend.embed(torch.tensor([bad], dtype=id_dtype), matrix)

@@ -2,11 +2,13 @@ import json
 import subprocess
 import sys
 
+import msgspec
 import pytest
 import torch
 import transformers
 
-from tailrace.engine.models.config import FAMILIES, parse_decoder
+from tailrace.engine.models.registry import FAMILIES
+from tailrace.engine.quantization import FORMATS, CheckpointFormat
 from tailrace.ipc.generation import Image
 from tests.engine.models import rig
 from tests.engine.models.rig import assert_close, edit_config, edit_tensors, load, paged_logits, reference_logits
@@ -47,7 +49,7 @@ def test_tied_embeddings_are_stored_once_under_either_name(tmp_path):
     ):
         edit_tensors(tmp_path, change)
         model = load(tmp_path)
-        assert model.head is model.embeddings
+        assert model.vocabulary.head is model.vocabulary.embeddings
         assert_close(paged_logits(model), expected)
 
 
@@ -57,17 +59,79 @@ def test_a_head_of_its_own_outweighs_the_claim_that_it_is_tied(tmp_path, referen
     assert_close(paged_logits(load(tmp_path)), expected)
 
 
+def meaning(raw):
+    """A family's config, with each key that has two spellings, or a default that follows from others, resolved."""
+    config = FAMILIES[raw["model_type"]].code.Config.parse(raw)
+    if hasattr(config, "text"):
+        return meaning(config.text)
+    keys = msgspec.structs.asdict(config)
+    keys["rope_theta"] = (keys.pop("rope_parameters") or keys)["rope_theta"]
+    keys["num_key_value_heads"] = keys["head_dim"] = config.heads
+    keys["mlp_only_layers"] = keys.get("mlp_only_layers") or []
+    keys["layer_types"] = getattr(config, "windows", None)
+    if not keys.get("use_sliding_window", True):
+        del keys["sliding_window"]
+    return keys
+
+
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_keys_left_out_mean_what_they_mean_to_transformers(model_type):
-    spelled_out = parse_decoder(transformers.AutoConfig.for_model(model_type).to_dict())
-    bare = parse_decoder({"model_type": model_type})
-    for name in {*bare.__struct_fields__, "head_size", "num_kv_heads"} - {
-        *("head_dim", "num_key_value_heads", "rope_theta", "rope_parameters", "sliding_window", "layer_types"),
-        "mlp_only_layers",
-    }:
-        assert getattr(bare, name) == getattr(spelled_out, name), name
-    assert bare.rope_theta == spelled_out.rope_parameters["rope_theta"]
-    assert bare.window(0) == spelled_out.window(0)
+    assert meaning({"model_type": model_type}) == meaning(transformers.AutoConfig.for_model(model_type).to_dict())
+
+
+class ScaledGroups(CheckpointFormat):
+    """A format for the test: int8 codes, with a scale for each 8 inputs."""
+
+    input_multiple = 8
+
+    def read(self, weights, module, shape, outputs, inputs):
+        if f"{module}.codes" not in weights.names:
+            return weights.read(f"{module}.weight", *shape)[outputs, inputs]
+        codes = weights.read(f"{module}.codes", *shape, dtypes=(torch.int8,))[outputs, inputs]
+        scales = weights.read(f"{module}.scales", shape[0], shape[1] // 8)[
+            outputs, inputs.start // 8 : inputs.stop // 8
+        ]
+        return codes * scales.repeat_interleave(8, dim=1)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mixtral"])
+def test_a_format_on_disk_is_one_class_and_one_line(tmp_path, monkeypatch, model_type):
+    rig.save_tiny(tmp_path, model_type, intermediate_size=40)
+    plain, coded = {}, {}
+    for name, weight in rig.load_file(tmp_path / "model.safetensors").items():
+        if weight.ndim == 2 and "layers" in name:
+            scales = weight.unflatten(1, (-1, 8)).abs().amax(-1) / 127
+            codes = (weight / scales.repeat_interleave(8, dim=1)).round().to(torch.int8)
+            coded |= {name.replace("weight", "codes"): codes, name.replace("weight", "scales"): scales}
+            plain[name] = codes * scales.repeat_interleave(8, dim=1)
+        else:
+            plain[name] = coded[name] = weight.clone()
+    edit_tensors(tmp_path, lambda _: plain)
+    expected = paged_logits(load(tmp_path))
+    edit_tensors(tmp_path, lambda _: coded)
+    edit_config(tmp_path, quantization_config={"quant_method": "groups"})
+    monkeypatch.setitem(FORMATS, "groups", ScaledGroups)
+    assert_close(rig.sharded_logits(tmp_path, 3), expected)
+    with pytest.raises(ValueError, match="40 MLP features in blocks of 8 among 6 ranks"):
+        rig.on_ranks(6, lambda group: load(tmp_path, group=group))
+    monkeypatch.setattr(ScaledGroups, "input_multiple", 32)
+    with pytest.raises(ValueError, match=r"cut .*o_proj inside a block"):
+        rig.on_ranks(2, lambda group: load(tmp_path, group=group))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "cause"),
+    [
+        ("qwen2", {"layer_types": ["full_attention"]}, "layer_types does not have"),
+        ("mistral", {"layer_types": ["full_attention", "conv"]}, "layers of type conv"),
+        ("mixtral", {"num_experts_per_tok": 9}, "above the number of experts"),
+        ("idefics3", {"text_config": {"model_type": "idefics3"}}, "idefics3 decoder is not supported"),
+    ],
+)
+def test_a_family_refuses_its_own_keys(tmp_path, model_type, changes, cause):
+    (tmp_path / "config.json").write_text(json.dumps(rig.TINY | {"model_type": model_type} | changes))
+    with pytest.raises(ValueError, match=cause):
+        load(tmp_path, dummy=True)
 
 
 @pytest.mark.parametrize(

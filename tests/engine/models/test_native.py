@@ -4,7 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tailrace.engine.kernels import select_backend
-from tailrace.engine.models.sharding import split, split_heads
+from tailrace.engine.layers.sharding import split, split_heads
+from tailrace.ipc.cache_spec import Full, Window
 from tests.engine.models import rig
 from tests.engine.models.rig import SEQUENCES, assert_close, load, paged_logits, reference_logits, save_tiny
 
@@ -57,6 +58,22 @@ def test_heads_need_not_divide_evenly(tmp_path, size):
     assert {model.cache_bytes_per_token for model in models} == {2 * 2 * most * 16 * 4}
 
 
+def test_every_rank_declares_the_same_caches(tmp_path):
+    save_tiny(tmp_path, "qwen2", **CASES["qwen2, window"][1])
+    kv_heads = ((0, 1), (0, 2), (1, 2))
+    for model in rig.on_ranks(3, lambda group: load(tmp_path, group=group)):
+        assert model.cache_specs == [Full(kv_heads, 16), Window(kv_heads, 16, 7)]
+
+
+def test_a_model_with_experts_runs_from_a_tape(tmp_path, cpu, monkeypatch):
+    save_tiny(tmp_path, "qwen3_moe", **EXPERTS)
+    model, passes = load(tmp_path, cpu), []
+    forward = model.layers[-1].forward
+    monkeypatch.setattr(model.layers[-1], "forward", lambda *arguments: passes.append(1) or forward(*arguments))
+    paged_logits(model, SEQUENCES[:1], chunk=1)
+    assert len(passes) == 1
+
+
 @pytest.mark.parametrize("case", ["llama 3", "qwen3, yarn", "qwen2, window", "mixtral"])
 def test_the_older_layout_of_config_json_means_the_same(tmp_path, case):
     reference = save_tiny(tmp_path, CASES[case][0], **CASES[case][1])
@@ -93,9 +110,20 @@ def test_the_bits_are_the_same_on_three_ranks_too(tmp_path, model_type):
 @given(count=st.integers(1, 3000), size=st.integers(1, 16), multiple=st.sampled_from([1, 32]))
 def test_shares_cover_a_dimension_in_order_and_none_is_empty(count, size, multiple):
     size = min(size, count)
-    shares = split(count, size, "rows", multiple)
+    shares = split(count, size, "rows", preferred=multiple)
     assert len(shares) == size and all(shares)
     assert [row for share in shares for row in share] == list(range(count))
+
+
+@settings(derandomize=True, deadline=None)
+@given(count=st.integers(1, 3000), size=st.integers(1, 16), multiple=st.sampled_from([1, 24, 128]))
+def test_a_required_multiple_is_met_or_refused(count, size, multiple):
+    if count <= multiple * (size - 1):
+        with pytest.raises(ValueError, match="cannot share"):
+            split(count, size, "rows", multiple=multiple, preferred=32)
+    else:
+        shares = split(count, size, "rows", multiple=multiple, preferred=32)
+        assert all(share and share.start % multiple == 0 for share in shares) and shares[-1].stop == count
 
 
 @settings(derandomize=True, deadline=None)

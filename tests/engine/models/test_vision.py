@@ -127,7 +127,7 @@ def test_real_smolvlm_on_the_cpu_kernels_gives_the_greedy_tokens_of_transformers
     pixels = torch.full((1, 3, 512, 512), 255, dtype=torch.uint8)
     pixels[0, 1:, offsets**2 + offsets[:, None] ** 2 < 154**2] = 0
 
-    positions = [place for place, token in enumerate(token_ids) if token == tokenizer.convert_tokens_to_ids("<image>")]
+    positions = [index for index, token in enumerate(token_ids) if token == tokenizer.convert_tokens_to_ids("<image>")]
     image = Image(b"", positions, {"pixel_values": as_array(pixels)})
     ours = logits_with(load(folder, cpu, max_model_len=128), image, token_ids, chunk=48)[-len(answer) :]
     reference = transformers.Idefics3ForConditionalGeneration.from_pretrained(folder, dtype=torch.float32)

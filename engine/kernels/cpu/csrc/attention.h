@@ -32,18 +32,19 @@ class Attention {
     if (batch_.num_tokens == 0) return;
     pool.run(batch_.num_tokens * cache_.num_kv_heads,
              [&](Index task) { rotate_and_cache(task / cache_.num_kv_heads, task % cache_.num_kv_heads); });
-    const std::vector<Place> places = plan_tiles();
+    const std::vector<Span> spans = plan_tiles();
     const Index longest = *std::max_element(batch_.context_lengths, batch_.context_lengths + batch_.num_sequences);
-    if (Index(places.size()) < 2 * pool.size() && longest > 2 * kPartBlocks * kBlockTokens)
-      attend_in_parts(pool, places, ceil_div(longest, kPartBlocks * kBlockTokens));
+    if (Index(spans.size()) < 2 * pool.size() && longest > 2 * kPartBlocks * kBlockTokens)
+      attend_in_parts(pool, spans, ceil_div(longest, kPartBlocks * kBlockTokens));
     else
-      pool.run(places.size(), [&](Index index) { attend(places[index]); });
+      pool.run(spans.size(), [&](Index index) { attend(spans[index]); });
   }
 
  private:
   static constexpr Index kPartBlocks = 16;
 
-  struct Place {
+  // The query rows that one tile attends for.
+  struct Span {
     Index sequence, kv_head, first_row, rows;
   };
 
@@ -96,33 +97,33 @@ class Attention {
     }
   }
 
-  std::vector<Place> plan_tiles() const {
-    std::vector<Place> places;
+  std::vector<Span> plan_tiles() const {
+    std::vector<Span> spans;
     for (Index sequence = 0; sequence < batch_.num_sequences; ++sequence)
       for (Index kv_head = 0; kv_head < cache_.num_kv_heads; ++kv_head)
         for (Index row = 0, rows = num_queries(sequence) * group_size(kv_head); row < rows; row += kTileRows)
-          places.push_back({sequence, kv_head, row, std::min<Index>(kTileRows, rows - row)});
-    return places;
+          spans.push_back({sequence, kv_head, row, std::min<Index>(kTileRows, rows - row)});
+    return spans;
   }
 
-  AttentionTile tile_at(const Place& place) const {
+  AttentionTile tile_at(const Span& span) const {
     auto locate = [&](Index row) -> AttentionRow {
-      const Index group = group_size(place.kv_head), query = (place.first_row + row) / group;
-      const Index token = batch_.query_starts[place.sequence] + query;
-      const Index head = spec_.first_heads[place.kv_head] + (place.first_row + row) % group;
-      const Index end = batch_.context_lengths[place.sequence] - num_queries(place.sequence) + query + 1;
+      const Index group = group_size(span.kv_head), query = (span.first_row + row) / group;
+      const Index token = batch_.query_starts[span.sequence] + query;
+      const Index head = spec_.first_heads[span.kv_head] + (span.first_row + row) % group;
+      const Index end = batch_.context_lengths[span.sequence] - num_queries(span.sequence) + query + 1;
       float* out = out_ + (token * num_heads_ + head) * cache_.head_dim;
       return {head_of(token, head), out, std::max<Index>(0, end - spec_.window), end};
     };
-    return {cache_, place.kv_head, block_table(place.sequence), float(spec_.scale), place.first_row == 0, place.rows,
+    return {cache_, span.kv_head, block_table(span.sequence), float(spec_.scale), span.first_row == 0, span.rows,
             locate};
   }
 
   Index num_panels() const { return cache_.padded_dim() / (2 * kStrip); }
 
-  void attend(const Place& place) const {
+  void attend(const Span& span) const {
     static thread_local Scratch<float> scratch;
-    AttentionTile tile = tile_at(place);
+    AttentionTile tile = tile_at(span);
     tile.use_workspace(scratch.reserve(tile.workspace_floats()));
     tile.score(0, tile.num_blocks());
     for (Index row = 0; row < tile.num_rows(); ++row) tile.exponentiate(row);
@@ -130,13 +131,13 @@ class Attention {
   }
 
   // The same arithmetic, for too few tiles to keep every thread busy: one stream with a long context, say.
-  void attend_in_parts(Pool& pool, const std::vector<Place>& places, Index parts) const {
+  void attend_in_parts(Pool& pool, const std::vector<Span>& spans, Index parts) const {
     static thread_local Scratch<float> scratch;
     std::vector<AttentionTile> tiles;
     Index floats = 0, rows = 0;
-    for (const Place& place : places) {
-      floats = std::max(floats, tiles.emplace_back(tile_at(place)).workspace_floats());
-      rows = std::max(rows, place.rows);
+    for (const Span& span : spans) {
+      floats = std::max(floats, tiles.emplace_back(tile_at(span)).workspace_floats());
+      rows = std::max(rows, span.rows);
     }
     float* workspace = scratch.reserve(floats * tiles.size());
     for (size_t index = 0; index < tiles.size(); ++index) tiles[index].use_workspace(workspace + index * floats);

@@ -32,7 +32,7 @@ struct Matrix {
   Index strip_words() const { return num_chunks() * kStripChunk; }
   uint32_t* strip(Index panel, Index which) const { return words + (which * num_panels() + panel) * strip_words(); }
 
-  // An output's place among all the strips' outputs. `half` is 1 for the second matrix of a gated pair.
+  // An output's index among all the strips' outputs. `half` is 1 for the second matrix of a gated pair.
   Index column(Index output, Index half) const {
     return gated ? (output / kStrip * 2 + half) * kStrip + output % kStrip : output;
   }

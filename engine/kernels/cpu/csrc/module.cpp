@@ -36,9 +36,9 @@ PyObject* raising(Action action) {
   }
 }
 
-template <class... Values, size_t... Place>
-std::tuple<Values...> from_python(PyObject* const* arguments, std::index_sequence<Place...>) {
-  return {from_python<Values>(arguments[Place])...};
+template <class... Values, size_t... Position>
+std::tuple<Values...> from_python(PyObject* const* arguments, std::index_sequence<Position...>) {
+  return {from_python<Values>(arguments[Position])...};
 }
 
 template <class... Values>

@@ -33,9 +33,9 @@ struct Strips {
   const uint32_t* starts[2];
   Index num_chunks;
   Index chunk_stride;                     // in words
-  const int32_t* chunk_places = nullptr;  // a block table; by default, chunk i is at place i
+  const int32_t* block_table = nullptr;  // where each chunk lies; without one, they lie in order
 
-  Index offset(Index chunk) const { return (chunk_places ? chunk_places[chunk] : chunk) * chunk_stride; }
+  Index offset(Index chunk) const { return (block_table ? block_table[chunk] : chunk) * chunk_stride; }
 };
 
 // Two stretches of memory to fetch for later, a little with each word so that they arrive behind the arithmetic.
@@ -70,7 +70,7 @@ void multiply_rows(const typename Format::Input* activations, const Strips& stri
     for (Index chunk = 0; chunk < strips.num_chunks; ++chunk) {
       const char* inputs = reinterpret_cast<const char*>(activations) + chunk * kTileRows * kRowBytes;
       Index at = strips.offset(chunk);
-      if (strips.chunk_places)
+      if (strips.block_table)
         fetch = fetch_start + strips.offset(std::min(chunk + kChunksAhead, strips.num_chunks - 1)) * sizeof(uint32_t);
       _Pragma("GCC unroll 4") for (int word = 0; word < kChunkWords; ++word, at += kStrip) {
         __builtin_prefetch(fetch, 0, 2);

@@ -6,24 +6,20 @@ bits depend neither on the other tiles nor on the number of ranks.
 
 import math
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, Self, cast
 
 import torch
 from torch import Tensor, nn
 from transformers import Idefics3Config
 from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector, Idefics3VisionTransformer
 
-from tailrace.engine.distributed.group import RankGroup
-from tailrace.engine.kernels.backend import Backend, LayerCache, PagedBatch
-from tailrace.engine.models.config import FAMILIES, parse_decoder
-from tailrace.engine.models.decoder import Decoder
+from tailrace.engine.kernels.backend import LayerCache, PagedBatch
+from tailrace.engine.layers import Loader
 from tailrace.engine.models.model import Model
-from tailrace.engine.models.native import DecoderReader
 from tailrace.engine.models.packing import pack_module
-from tailrace.engine.models.weights import Weights
+from tailrace.engine.models.registry import FAMILIES
 from tailrace.ipc.checkpoint import image_processor_config
 from tailrace.ipc.generation import Array, Image
 
@@ -31,9 +27,23 @@ PIXEL_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16":
 MASK_DTYPES = PIXEL_DTYPES | {"int64": torch.int64, "uint32": torch.uint32}
 
 
+class Config(NamedTuple):
+    text: dict[str, Any]  # the decoder's keys
+    whole: dict[str, Any]  # for transformers, which builds the tower
+
+    @classmethod
+    def parse(cls, raw: dict[str, Any]) -> Self:
+        text = {"model_type": "llama"} | (raw.get("text_config") or {"rms_norm_eps": 1e-5})
+        if text["model_type"] not in FAMILIES.keys() - {"idefics3"}:
+            raise ValueError(f"an idefics3 model with a {text['model_type']} decoder is not supported")
+        return cls(text | {"tie_word_embeddings": raw.get("tie_word_embeddings", False)}, raw)
+
+
 @dataclass(eq=False, repr=False)
 class VisionModel(Model):
-    decoder: Decoder
+    """A decoder that also turns an image's tiles into embeddings."""
+
+    decoder: Model
     tower: nn.Module
     connector: nn.Module
     tile_size: int
@@ -44,11 +54,8 @@ class VisionModel(Model):
     def __post_init__(self) -> None:
         text = self.decoder
         self.vocab_size, self.vocab_ranges, self.hidden_size = text.vocab_size, text.vocab_ranges, text.hidden_size
-        self.num_kv_heads, self.kv_heads = text.num_kv_heads, text.kv_heads
-        self.cache_bytes_per_token, self.is_capturable = text.cache_bytes_per_token, text.is_capturable
-
-    def new_caches(self, num_blocks: int) -> list[LayerCache]:
-        return self.decoder.new_caches(num_blocks)
+        self.backend, self.group = text.backend, text.group
+        self.cache_specs, self.is_capturable = text.cache_specs, text.is_capturable
 
     def embed(self, token_ids: Tensor) -> Tensor:
         return self.decoder.embed(token_ids)
@@ -64,7 +71,7 @@ class VisionModel(Model):
         count, spare = divmod(len(image.positions), self.tokens_per_tile)
         if spare or not count or any(array.shape[:1] != [count] for array in image.arrays.values()):
             return [image]
-        parts, size = [], self.decoder.group.size
+        parts, size = [], self.group.size
         for first in range(0, count, size):
             end = min(first + size, count)
             positions = image.positions[first * self.tokens_per_tile : end * self.tokens_per_tile]
@@ -73,8 +80,8 @@ class VisionModel(Model):
         return parts
 
     def embed_image(self, image: Image) -> Tensor:
-        """Floating pixels are normalized already; bytes are not."""
-        backend, group, side = self.decoder.backend, self.decoder.group, self.tile_size
+        """Pixels of a floating type are normalized already; uint8 pixels are normalized here."""
+        backend, group, side = self.backend, self.group, self.tile_size
         count, spare = divmod(len(image.positions), self.tokens_per_tile)
         if spare or not count:
             raise ValueError(
@@ -95,48 +102,27 @@ class VisionModel(Model):
             pixels = self.levels.gather(1, pixels.flatten(1).long()).view_as(pixels)
         size = self.patch_size
         patches = mask.unfold(0, size, size).unfold(1, size, size).flatten(2).any(-1)
-        features = self.tower(pixels[None].to(self.decoder.backend.dtype), patch_attention_mask=patches[None])
+        features = self.tower(pixels[None].to(self.backend.dtype), patch_attention_mask=patches[None])
         rows: Tensor = self.connector(features.last_hidden_state)[0]
         return rows
 
 
-def load_idefics3(
-    folder: Path,
-    raw: dict[str, Any],
-    weights: Weights,
-    backend: Backend,
-    group: RankGroup,
-    max_model_len: int,
-    on_progress: Callable[[int, int], None],
-) -> VisionModel:
-    text = {"model_type": "llama"} | (raw.get("text_config") or {})
-    if text["model_type"] not in FAMILIES:
-        raise ValueError(f"an idefics3 model with a {text['model_type']} decoder is not supported")
-    text["tie_word_embeddings"] = raw.get("tie_word_embeddings", False)
-    reader = DecoderReader(parse_decoder(text), weights, backend, group, prefix="model.text_model")
-    decoder = reader.read(max_model_len, on_progress)
-
-    config = Idefics3Config.from_dict(raw, attn_implementation="sdpa")
-    vision = config.vision_config
+def load(config: Config, loader: Loader) -> VisionModel:
+    decoder = FAMILIES[config.text["model_type"]].load(config.text, loader.at("text_model"))
+    whole = Idefics3Config.from_dict(config.whole, attn_implementation="sdpa")
+    vision = whole.vision_config
     with torch.device("meta"):
         parts = nn.ModuleDict(
-            {"vision_model": Idefics3VisionTransformer(vision), "connector": Idefics3Connector(config)}
+            {"vision_model": Idefics3VisionTransformer(vision), "connector": Idefics3Connector(whole)}
         )
-    views = {name: weights.read(f"model.{name}", *shell.shape) for name, shell in parts.state_dict().items()}
+    views = {name: loader.tensor(name, *shell.shape) for name, shell in parts.state_dict().items()}
     parts.eval().load_state_dict(views, assign=True)
     views.clear()
-    pack_module(parts, backend, lambda done, total: None)
-    tokens_per_tile = (vision.image_size // vision.patch_size // config.scale_factor) ** 2
-    levels = _levels(folder).to(backend.device)
-    return VisionModel(
-        decoder,
-        parts["vision_model"],
-        parts["connector"],
-        vision.image_size,
-        vision.patch_size,
-        tokens_per_tile,
-        levels,
-    )
+    pack_module(parts, loader.backend, lambda done, total: None)
+    tokens_per_tile = (vision.image_size // vision.patch_size // whole.scale_factor) ** 2
+    levels = _levels(loader.folder).to(loader.backend.device)
+    tower, connector = parts.values()
+    return VisionModel(decoder, tower, connector, vision.image_size, vision.patch_size, tokens_per_tile, levels)
 
 
 def _levels(folder: Path) -> Tensor:

@@ -2,7 +2,7 @@
 
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,14 +17,14 @@ FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
 
 class Weights(ABC):
-    unread: set[str]  # the names that nobody has asked for yet
+    """Tensors by name."""
+
+    names: Collection[str]  # of the stored tensors
+    unread: set[str]  # those that nobody has asked for yet
 
     @abstractmethod
-    def read(self, name: str, *shape: int) -> Tensor:
-        """The whole tensor, which must have this shape. Slice it, and copy what is to be kept."""
-
-    @abstractmethod
-    def __contains__(self, name: str) -> bool: ...
+    def read(self, name: str, *shape: int, dtypes: tuple[torch.dtype, ...] = FLOATS) -> Tensor:
+        """The whole tensor, which must have this shape and one of `dtypes`. Slice it, and copy what is to be kept."""
 
 
 class Checkpoint(Weights):
@@ -35,10 +35,7 @@ class Checkpoint(Weights):
         for path in weight_files(folder):
             with _opened(path) as file:
                 self._files |= dict.fromkeys(file.keys(), path)
-        self.unread = set(self._files)
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._files
+        self.names, self.unread = self._files.keys(), set(self._files)
 
     def view(self, name: str) -> Tensor:
         if name not in self._files:
@@ -48,9 +45,9 @@ class Checkpoint(Weights):
             tensor: Tensor = file.get_tensor(name)
         return tensor
 
-    def read(self, name: str, *shape: int) -> Tensor:
+    def read(self, name: str, *shape: int, dtypes: tuple[torch.dtype, ...] = FLOATS) -> Tensor:
         tensor = self.view(name)
-        if tensor.dtype not in FLOATS:
+        if tensor.dtype not in dtypes:
             raise ValueError(f"tensor {name} is {tensor.dtype}: quantized checkpoints are not supported")
         if tensor.shape != shape:
             raise ValueError(f"tensor {name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}")
@@ -64,12 +61,9 @@ class RandomWeights(Weights):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self._generator = torch.Generator(device)
         self.dtype = dtype
-        self.unread = set()
+        self.names, self.unread = (), set()
 
-    def __contains__(self, name: str) -> bool:
-        return False
-
-    def read(self, name: str, *shape: int) -> Tensor:
+    def read(self, name: str, *shape: int, dtypes: tuple[torch.dtype, ...] = FLOATS) -> Tensor:
         tensor = torch.empty(shape, dtype=self.dtype, device=self._generator.device)
         if len(shape) == 1 and name.endswith("weight"):  # a norm
             return tensor.fill_(1)

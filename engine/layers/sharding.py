@@ -4,14 +4,16 @@ import math
 from dataclasses import dataclass
 from itertools import pairwise
 
-PREFERRED_MULTIPLE = 32  # kernels work on whole tiles
+TILE_WIDTH = 32  # kernels work on whole tiles, so a share of any other width wastes part of its last one
 
 
-def split(count: int, num_ranks: int, what: str, multiple: int = 1) -> list[range]:
-    """Near-equal shares; they are multiples of `multiple` where that leaves every rank something."""
-    if count < num_ranks:
-        raise ValueError(f"cannot share {count} {what} among {num_ranks} ranks: lower --tensor-parallel-size")
-    unit = multiple if count >= multiple * num_ranks else 1
+def split(count: int, num_ranks: int, what: str, *, multiple: int = 1, preferred: int = 1) -> list[range]:
+    """Near-equal shares, always cut at multiples of `multiple`, and of `preferred` too if each rank then gets one."""
+    if math.ceil(count / multiple) < num_ranks:
+        blocks = f" in blocks of {multiple}" if multiple > 1 else ""
+        raise ValueError(f"cannot share {count} {what}{blocks} among {num_ranks} ranks: lower --tensor-parallel-size")
+    both = math.lcm(multiple, preferred)
+    unit = both if count >= both * num_ranks else multiple
     each, spare = divmod(math.ceil(count / unit), num_ranks)
     bounds = [min(count, (rank * each + min(rank, spare)) * unit) for rank in range(num_ranks + 1)]
     return [range(start, stop) for start, stop in pairwise(bounds)]
@@ -23,7 +25,7 @@ class HeadShard:
 
     queries: range
     kv: range
-    kv_head_of: tuple[int, ...]  # in local numbers
+    kv_head_of: tuple[int, ...]  # for each of the rank's query heads, its KV head, counted from the rank's first
 
 
 def split_heads(num_heads: int, num_kv_heads: int, num_ranks: int) -> list[HeadShard]:

@@ -1,19 +1,33 @@
 """The rotary table. It is computed in float32 step by step as in training, since its rounding shows at long range."""
 
 import math
-from typing import Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 import torch
 from torch import Tensor
 
-from tailrace.engine.models.config import DecoderConfig
+from tailrace.engine.layers.loader import Loader
 
 Kind = Literal["default", "linear", "dynamic", "llama3", "yarn"]
 KINDS = get_args(Kind)
 
 
+class RotaryConfig(msgspec.Struct, frozen=True, kw_only=True):
+    """The keys of config.json that describe rotary positions."""
+
+    max_position_embeddings: Annotated[int, msgspec.Meta(gt=0)] = 2048
+    rope_theta: float = 10000.0
+    rope_scaling: dict[str, Any] | None = None
+    rope_parameters: dict[str, Any] | None = None  # the newer spelling of the two above
+    # These two may also stand among the RoPE parameters.
+    original_max_position_embeddings: Annotated[int, msgspec.Meta(gt=0)] | None = None
+    partial_rotary_factor: float | None = None
+
+
 class Rope(msgspec.Struct, frozen=True, kw_only=True):
+    """The RoPE parameters, however config.json spelled them."""
+
     rope_type: Kind
     rope_theta: float
     original_max_position_embeddings: int
@@ -28,28 +42,29 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
     truncate: bool = True
 
 
-def rotary_table(config: DecoderConfig, num_positions: int) -> Tensor:
-    """As `AttentionSpec.rotary` takes it."""
-    rope = _parse(config)
+def rotary_table(config: RotaryConfig, head_dim: int, loader: Loader) -> Tensor:
+    """As `AttentionSpec.rotary` takes it. Layers with the same parameters should share one."""
+    rope, num_positions = _parse(config), loader.max_model_len
     factor = rope.factor or config.max_position_embeddings / rope.original_max_position_embeddings
-    frequencies = 1.0 / rope.rope_theta ** (torch.arange(0, config.head_size, 2).float() / config.head_size)
+    frequencies = 1.0 / rope.rope_theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
     amplitude = 1.0
     if rope.rope_type == "linear":
         frequencies = frequencies / factor
     elif rope.rope_type == "llama3":
         frequencies = _stretch(frequencies, factor, _llama3_kept(rope, frequencies))
     elif rope.rope_type == "yarn":
-        frequencies = _stretch(frequencies, factor, _yarn_kept(rope, config.head_size))
+        frequencies = _stretch(frequencies, factor, _yarn_kept(rope, head_dim))
         amplitude = _yarn_amplitude(rope, factor)
     elif rope.rope_type == "dynamic" and num_positions > config.max_position_embeddings:
-        # Up to there it changes nothing. Beyond, a token's keys would depend on how its prompt was chunked.
+        # Up to that length dynamic scaling has no effect. Beyond it, the frequencies follow the sequence's length, so a
+        # token's keys would depend on how its prompt was chunked.
         limit = config.max_position_embeddings
         raise ValueError(f"dynamic RoPE scaling is not supported beyond {limit} tokens: lower --max-model-len")
     angles = torch.arange(num_positions).float()[:, None] * frequencies
-    return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(amplitude)
+    return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(amplitude).to(loader.backend.device)
 
 
-def _parse(config: DecoderConfig) -> Rope:
+def _parse(config: RotaryConfig) -> Rope:
     given = config.rope_scaling or config.rope_parameters or {}
     kind = given.get("rope_type", given.get("type", "default"))
     if kind not in KINDS:

@@ -1,0 +1,35 @@
+"""Mixtral: Mistral with a mixture of experts in place of every MLP."""
+
+from collections.abc import Iterator
+
+from tailrace.engine.layers import Attention, Layer, Loader, Moe, SoftmaxRouter, rotary_table
+from tailrace.engine.models.config import DecoderConfig, Positive
+from tailrace.engine.models.decoder import Decoder
+
+
+class Config(DecoderConfig, frozen=True, kw_only=True):
+    intermediate_size: Positive = 14336
+    num_key_value_heads: Positive | None = 8
+    max_position_embeddings: Positive = 131072
+    rms_norm_eps: float = 1e-5
+    rope_theta: float = 1e6
+    sliding_window: Positive | None = None
+    num_experts: Positive = 8
+    num_experts_per_tok: Positive = 2
+
+
+def load(config: Config, loader: Loader) -> Decoder:
+    rotary = rotary_table(config, config.heads.head_dim, loader)
+
+    def block(index: int, layer: Loader) -> Iterator[Layer]:
+        norm = config.norm(layer.at("input_layernorm"))
+        yield Attention(layer.at("self_attn"), norm, config.heads, rotary, window=config.sliding_window)
+        norm = config.norm(layer.at("post_attention_layernorm"))
+        moe, names = layer.at("block_sparse_moe"), ("w1", "w3", "w2")
+        if not moe.is_stored():  # a checkpoint may also use the names that other families have
+            moe, names = layer.at("mlp"), ("gate_proj", "up_proj", "down_proj")
+        top_k = config.num_experts_per_tok
+        router = SoftmaxRouter(moe.at("gate"), config.hidden_size, config.num_experts, top_k, renormalize=True)
+        yield Moe(moe.at("experts"), norm, router, config.intermediate_size, names)
+
+    return Decoder(config, loader, block)

@@ -1,0 +1,44 @@
+"""The native families. Each is a module of this package with a `Config` and a `load(config, loader)`."""
+
+import importlib
+from typing import Any, NamedTuple
+
+from tailrace.engine.layers import Loader
+from tailrace.engine.models.model import Model
+
+
+class Family(NamedTuple):
+    module: str  # imported only when it is used, since one with a vision tower needs transformers, which takes seconds
+    architecture: str | None  # the class that config.json must name, if it names one; None accepts any
+
+    @property
+    def code(self) -> Any:
+        return importlib.import_module(f"{__package__}.{self.module}")
+
+    def load(self, raw: dict[str, Any], loader: Loader) -> Model:
+        model: Model = self.code.load(self.code.Config.parse(raw), loader)
+        return model
+
+
+FAMILIES = {  # by `model_type`
+    "idefics3": Family("idefics3", None),
+    "llama": Family("llama", "LlamaForCausalLM"),
+    "mistral": Family("mistral", "MistralForCausalLM"),
+    "mixtral": Family("mixtral", "MixtralForCausalLM"),
+    "qwen2": Family("qwen2", "Qwen2ForCausalLM"),
+    "qwen3": Family("qwen3", "Qwen3ForCausalLM"),
+    "qwen3_moe": Family("qwen3_moe", "Qwen3MoeForCausalLM"),
+}
+
+
+def find_family(raw: dict[str, Any]) -> Family | None:
+    """A model that borrows a family's `model_type` for a class of its own is not of that family."""
+    family = FAMILIES.get(str(raw.get("model_type")))
+    if family and family.architecture and architecture(raw, family.architecture).lower() != family.architecture.lower():
+        return None
+    return family
+
+
+def architecture(raw: dict[str, Any], default: str) -> str:
+    names = raw.get("architectures")
+    return str(names[0]) if isinstance(names, list) and names else default
