@@ -4,6 +4,8 @@ from tailrace.plugins.formatter import Delta
 
 
 class BestOf:
+    """Holds the deltas of one request that has more samples than choices."""
+
     def __init__(self, num_prompts: int, num_samples: int, n: int) -> None:
         self._deltas: list[list[Delta]] = [[] for _ in range(num_prompts * num_samples)]
         self._num_samples = num_samples

@@ -8,13 +8,16 @@ from typing import Any, TypeVar
 from tailrace.ipc.blame import NOBODY
 
 T = TypeVar("T")
-_ASIDE_SECONDS = 60.0
+_THREAD_DEADLINE_SECONDS = 60.0
 
 
-def blamed_aside(work: Callable[[], T], note: memoryview, request_id: int) -> T:
-    """For one thread alone. Heartbeats go on while it is stuck, so it has a deadline of its own, at which we exit."""
+def blamed_on_thread(work: Callable[[], T], note: memoryview, request_id: int) -> T:
+    """Runs `work` on the worker's one preparing thread, with the request named in the note.
+
+    The loop would go on sending heartbeats if the thread hung, so the process exits if the work misses a deadline.
+    """
     note[-1] = request_id
-    faulthandler.dump_traceback_later(_ASIDE_SECONDS, exit=True, file=2)
+    faulthandler.dump_traceback_later(_THREAD_DEADLINE_SECONDS, exit=True, file=2)
     try:
         return work()
     finally:

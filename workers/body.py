@@ -7,7 +7,8 @@ from typing import Any
 import msgspec
 
 MAX_DEPTH = 100
-MAX_BRACKETS = 2**19  # the decoder holds the interpreter's lock, and a list or an object is slow to build
+# The decoder holds the GIL while it builds lists and objects, so a body with millions would stall every stream.
+MAX_BRACKETS = 2**19
 _TOO_DEEP = f"the body is nested more than {MAX_DEPTH} levels deep"
 
 

@@ -43,6 +43,8 @@ def spell_prompt(tokenizer: Tokenizer, token_ids: list[int], logprobs: list[Logp
 
 
 class Choice:
+    """The detokenizer, the stop strings and the parsers of one output sequence."""
+
     def __init__(self, index: int, job: Job, context: Context, spell: Spell) -> None:
         prompt = job.prompts[index // job.num_samples]
         self.index = index

@@ -119,7 +119,7 @@ class Job(JobOptions):
     kv_producer: str | None = None
     # Given a choice's index, a function that takes reasoning and tool calls out of each of its deltas, in place.
     new_parser: Callable[[int], Callable[[Delta], None]] | None = None
-    runs_user_code: bool = False  # in its parsers, or behind a formatter of ours; a user's own formatter is noticed
+    runs_user_code: bool = False  # in its parsers or inside a formatter of ours; `Response` checks `formatter` itself
 
 
 Handler = Callable[[Call, Context], Job | Reply]

@@ -12,7 +12,7 @@ MAX_CHOICES = 4096  # over all the prompts of a request
 MAX_LOGPROBS = 100
 MAX_STOPS = 1024  # strings, ids or banned sequences
 MAX_STOP_LENGTH = 4096
-MAX_RULE_TOKENS = 2**19  # a rank keeps a copy of them for each choice
+MAX_LOGITS_PROCESSOR_TOKENS = 2**19  # biased, stop and banned ids; a rank keeps a copy of them for each choice
 MAX_GRAMMAR_LENGTH = 2**20
 MAX_SALT_LENGTH = 1024
 _MAX_COUNT = 2**31 - 1
@@ -23,7 +23,7 @@ def check_job(job: Job, model: ModelInfo) -> None:
     for prompt in job.prompts:
         _check_prompt(prompt, model)
     _check_sampling(job.sampling, model)
-    _check_rules(job.sampling, len(job.prompts) * job.num_samples)
+    _check_logits_processors(job.sampling, len(job.prompts) * job.num_samples)
     _check_range("the number of stop strings", len(job.stop), 0, MAX_STOPS)
     for stop in job.stop:
         _check_range("the length of a stop string", len(stop), 1, MAX_STOP_LENGTH)
@@ -85,10 +85,10 @@ def _check_sampling(sampling: Sampling, model: ModelInfo) -> None:
         _check_range("reasoning_max_tokens", sampling.thinking.max_tokens, 0, _MAX_COUNT)
 
 
-def _check_rules(sampling: Sampling, num_choices: int) -> None:
+def _check_logits_processors(sampling: Sampling, num_choices: int) -> None:
     num_tokens = len(sampling.logit_bias) + len(sampling.stop_token_ids) + sum(map(len, sampling.banned))
     name = "the number of choices times the tokens in logit_bias, stop_token_ids and bad words"
-    _check_range(name, num_choices * num_tokens, 0, MAX_RULE_TOKENS)
+    _check_range(name, num_choices * num_tokens, 0, MAX_LOGITS_PROCESSOR_TOKENS)
 
 
 def _check_range(name: str, value: float | None, low: float, high: float) -> None:

@@ -6,10 +6,13 @@ from collections.abc import Callable
 from tailrace.ipc.client import End, Error, Head
 from tailrace.ipc.pool import Load, Output
 
-_LOAD_SECONDS = 0.1  # responses that don't stream would leave the router without news of the load
+# The load is reported this often even with no output to send, as when no open response streams.
+_LOAD_SECONDS = 0.1
 
 
 class Outbox:
+    """Holds output for the router until `flush`. Messages for the scheduler go at once."""
+
     def __init__(
         self,
         to_router: Callable[[object], None],
@@ -17,7 +20,9 @@ class Outbox:
         beat: Callable[[], object] = lambda: None,
     ) -> None:
         self.to_scheduler = to_scheduler
-        self.beat = beat  # between calls of a user's code, or a long log of slow ones would look like a freeze
+        # The heartbeat. It is also sent between calls of a user's code: a worker that takes a long stream over makes
+        # many slow calls in a row, and the launcher would take it for hung.
+        self.beat = beat
         self._to_router = to_router
         self._output = _empty()
         self._num_open = 0

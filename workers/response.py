@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 
 
 class Response:
+    """One open request: it takes the events of its log, and puts its chunks and its end in the outbox."""
+
     def __init__(
         self,
         assign: Assign,
@@ -47,7 +49,7 @@ class Response:
         self._transcript = Transcript(job, call, context, stop_choice)
         self._num_events = 0
         self._num_delivered = assign.num_delivered  # a worker before this one sent the output of these
-        self._is_flowing = False  # it streams, and is past its head and whatever is muted
+        self._is_flowing = False  # it streams, and has sent its head and caught up with what the client has
         self._parts: list[bytes] = []
         self._queue: asyncio.Queue[Event] | None = None
         self._task: asyncio.Task[None] | None = None
@@ -60,13 +62,13 @@ class Response:
         try:
             transcript = self._transcript
             written = transcript.advance(event) if type(event) is Tokens else self._read(event)
-            if type(written) is bytes and self._is_flowing and not transcript.is_complete:  # nearly every event
+            if type(written) is bytes and self._is_flowing and not transcript.is_complete:  # the usual case
                 self._num_events += 1
                 self._outbox.data(self._id, self._num_events, written)
                 if self._suspect != NOBODY:
                     self._outbox.beat()
             else:
-                self._write(self._from(written))
+                self._write(self._results_from(written))
         except BaseException as error:  # even `sys.exit` in a formatter ends only its own request
             self._fail_with(error)
         finally:
@@ -82,11 +84,12 @@ class Response:
             raise _EngineError(event.failure.status, event.failure.message)
         return self._transcript.start(event) if isinstance(event, Started) else self._transcript.advance(event)
 
-    def _from(self, written: object) -> Iterator[object]:
+    def _results_from(self, written: object) -> Iterator[object]:
         """All that the formatter writes for an event, from the first of it on."""
         if not self._transcript.is_complete:
             return iter([written])
-        self._note[0] = self._id  # even a formatter of ours can be overwhelmed by a whole response
+        # Building a very large whole response can exhaust memory or time, so here even our formatters are blamed.
+        self._note[0] = self._id
         return chain([written], self._transcript.finish())
 
     def _write(self, results: Iterator[object]) -> None:
@@ -109,7 +112,7 @@ class Response:
                 self._flush_soon()
             if self._task is None:
                 return
-            results = self._from(self._read(await queue.get()))
+            results = self._results_from(self._read(await queue.get()))
 
     async def _guard(self, writing: Awaitable[None]) -> None:
         try:
@@ -120,7 +123,7 @@ class Response:
                 self._flush_soon()
 
     def _keep(self, written: object) -> bool:
-        """False for an awaitable."""
+        """Adds what the formatter wrote to the next chunk. False if it has to be awaited first."""
         if isinstance(written, str):
             self._parts.append(written.encode())
         elif isinstance(written, bytes | bytearray):
@@ -155,12 +158,14 @@ class Response:
             status, message = 500, f"postprocessing failed: {describe(error)}"
         has_begun = self._job.stream and (self._num_events or self._num_delivered)
         try:
-            self._end(self._last_words(status, message) if has_begun else self._job.describe_error(status, message))
+            self._end(
+                self._error_in_stream(status, message) if has_begun else self._job.describe_error(status, message)
+            )
         except BaseException:
             log.exception("request %s: its formatter could not write the error", self._job.id)
             self._end(Error(status, message))
 
-    def _last_words(self, status: int, message: str) -> Error:
+    def _error_in_stream(self, status: int, message: str) -> Error:
         self._parts.clear()
         if not self._keep(self._job.formatter.error(status, message)):
             raise TypeError("a formatter's error method must not be async")
@@ -168,7 +173,7 @@ class Response:
 
 
 class _EngineError(Exception):
-    pass
+    """The scheduler failed the request. The arguments are the status and the message."""
 
 
 def describe(error: BaseException) -> str:

@@ -14,6 +14,8 @@ from tailrace.workers.job import Call, Context, Job
 
 
 class Transcript:
+    """Gives each event to its `Choice`, and the resulting delta to the formatter. It counts the usage."""
+
     def __init__(self, job: Job, call: Call, context: Context, stop_choice: Callable[[int], None]) -> None:
         self.is_complete = False
         self._job = job
@@ -48,7 +50,7 @@ class Transcript:
 
     def advance(self, event: Tokens) -> object:
         choice = self._choices[event.choice]
-        if choice.is_finished:  # these were on their way when a stop string matched
+        if choice.is_finished:  # the scheduler sent these before it heard that a stop string had matched
             return None
         is_first = not choice.num_tokens
         delta = choice.advance(event)

@@ -15,7 +15,7 @@ from tailrace.ipc.blame import NOBODY
 from tailrace.ipc.client import Error
 from tailrace.ipc.event_log import Events, Submit
 from tailrace.ipc.pool import Assign, Cancel
-from tailrace.workers.blame import blamed, blamed_aside
+from tailrace.workers.blame import blamed, blamed_on_thread
 from tailrace.workers.job import Call, Context, Job, RefusalError, Reply
 from tailrace.workers.limits import check_job
 from tailrace.workers.outbox import Outbox
@@ -27,11 +27,16 @@ _MAX_BYTES_ON_LOOP = 8192
 
 
 def _is_heavy(assign: Assign) -> bool:
-    """Then it is prepared on a thread, so that running streams go on. A small image can be a large one."""
+    """Whether to prepare it on a thread, so that running streams go on meanwhile.
+
+    Any image counts, since a few compressed bytes can decode to millions of pixels.
+    """
     return len(assign.body) > _MAX_BYTES_ON_LOOP or b"image_url" in bytes(assign.body)
 
 
 class Worker:
+    """Takes requests from the router and events from the scheduler, and keeps a `Response` for each open request."""
+
     def __init__(self, context: Context, outbox: Outbox, note: memoryview) -> None:
         self._context = context
         self._outbox = outbox
@@ -39,7 +44,8 @@ class Worker:
         self._preparing: dict[int, asyncio.Task[None]] = {}
         self._processed: dict[int, Call] = {}
         self._responses: dict[int, Response] = {}
-        self._thread = ThreadPoolExecutor(1, "prepare")  # with more, requests would share the blame for a death
+        # One thread, since the blame note has one place for it: with more, a crash could not be laid to one request.
+        self._thread = ThreadPoolExecutor(1, "prepare")
         self._is_flush_due = False
 
     def handle(self, message: Assign | Cancel | Events) -> None:
@@ -72,8 +78,10 @@ class Worker:
         try:
             await blamed(self._process(call), self._note, assign.request_id)
             if _is_heavy(assign):
-                aside = self._thread.submit(blamed_aside, partial(self._prepare, call), self._note, assign.request_id)
-                job = await asyncio.wrap_future(aside)
+                on_thread = self._thread.submit(
+                    blamed_on_thread, partial(self._prepare, call), self._note, assign.request_id
+                )
+                job = await asyncio.wrap_future(on_thread)
             else:
                 job = await blamed(self._prepare_on_loop(call), self._note, assign.request_id)
             if self._preparing.pop(assign.request_id, None):

@@ -14,7 +14,7 @@ class PostprocArgs:
 
     first_iteration: bool = True  # the post-processor clears it
     num_prompt_tokens: int | None = None  # filled in before the first call
-    tokenizer: Any = None  # likewise, with the model's
+    tokenizer: Any = None  # the model's, also filled in before the first call
 
 
 @dataclass(kw_only=True)

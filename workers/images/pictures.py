@@ -11,7 +11,7 @@ from tailrace.workers.images.tiling import Tiling
 try:
     from PIL import Image, ImageOps
 except ImportError:
-    raise ValueError("images need Pillow on the server: pip install 'tailrace[images]'") from None
+    raise ValueError("images need Pillow on the server: install pillow, or Tailrace's `images` extra") from None
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")  # some of Pillow's other readers start programs
 MAX_SIDE = 65535  # the resampling filter's memory grows with a side, however few the pixels

@@ -15,6 +15,8 @@ _LONGEST_CHARACTER = 4  # in bytes, and so in tokens
 
 
 class Detokenizer:
+    """Turns one choice's token ids into text, a token at a time, and releases only whole characters."""
+
     __slots__ = ("_hidden", "_pending", "_texts", "_tokenizer", "_window")
 
     def __init__(

@@ -49,6 +49,8 @@ _in_use: WeakValueDictionary[tuple[str, ...], _Automaton] = WeakValueDictionary(
 
 
 class StopMatcher:
+    """Finds the first stop string in one choice's text, and holds back whatever may be the start of one."""
+
     __slots__ = ("_automaton", "_held", "_include", "_is_plain", "_state", "matched")
 
     def __init__(self, stops: Sequence[str], include: bool) -> None:

@@ -24,6 +24,8 @@ _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token"
 
 
 class Tokenizer:
+    """Encodes, decodes and renders chats. A worker has one, which all of its requests share."""
+
     def __init__(self, folder: str, chat_template: str | None = None, trust_remote_code: bool = False) -> None:
         """`chat_template` replaces the model's own; it is the template's source, or a file that holds it."""
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # batches here hold one text; a thread pool would idle

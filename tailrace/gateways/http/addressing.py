@@ -5,7 +5,8 @@ from urllib.parse import parse_qsl
 
 from tailrace.ipc.routes import Route
 
-MAX_HEADER_LENGTH = 1024  # of one that is passed on: the router keeps it, and counts only the body
+# Of a header that is passed on. The router holds it while the request is open, but budgets only for bodies.
+MAX_HEADER_LENGTH = 1024
 REQUEST_ID = b"x-request-id"
 
 _NAMES_MODEL = re.compile(r"/predictions/(.*)|/models/(.+)/invoke")

@@ -1,5 +1,6 @@
 """What the HTTP gateway reads outside a body, and the clients that depend on it."""
 
+import asyncio
 import json
 
 import openai
@@ -7,6 +8,9 @@ import pytest
 from huggingface_hub import InferenceClient
 from huggingface_hub.errors import ValidationError
 
+from tailrace.gateways.http import app
+from tailrace.ipc.routes import ErrorShape, Route
+from tailrace.ipc.settings import Settings
 from tests.servers import SMALL, serve
 from tests.tailrace.replays import SENTENCE, cut
 
@@ -68,3 +72,19 @@ def test_the_hubs_client_gets_tgis_format_whatever_the_servers_dialect_and_forma
 def test_the_hubs_client_gets_its_own_exception_with_the_parameters_name(server, wrong):
     with InferenceClient(server.url, token="none") as client, pytest.raises(ValidationError, match=min(wrong)):
         client.text_generation("Hi", **wrong)
+
+
+@pytest.mark.parametrize(
+    ("key", "method", "status"), [(b"wrong", "POST", 401), (b"k", "GET", 405), (b"k", "POST", 431)]
+)
+def test_a_route_gets_the_error_shape_and_the_headers_that_its_row_names(monkeypatch, key, method, status):
+    shape = ErrorShape(lambda error: b'{"mine":%d}' % error.status)
+    monkeypatch.setitem(app._HTTP_ROUTES, "/mine", Route("POST", "unused:unused", shape, ("x-mine",)))
+    headers = [(b"authorization", b"Bearer " + key), (b"x-mine", b"a" * 1025)]
+    scope, sent = {"path": "/mine", "method": method, "query_string": b"", "headers": headers}, []
+
+    async def send(message):
+        sent.append(message)
+
+    asyncio.run(app.App(Settings(model="any", api_key=["k"]), None)(scope, None, send))
+    assert (sent[0]["status"], json.loads(sent[1]["body"])) == (status, {"mine": status})

@@ -154,4 +154,4 @@ except ValueError as error:
 
 
 def test_without_pillow_the_error_names_the_extra(folder):
-    assert "tailrace[images]" in subprocess.check_output([sys.executable, "-c", WITHOUT_PILLOW, folder], text=True)
+    assert "`images` extra" in subprocess.check_output([sys.executable, "-c", WITHOUT_PILLOW, folder], text=True)

@@ -30,7 +30,8 @@ KIND = "fastdeploy"
 _ENTRY_POINT_GROUP = "fastdeploy.input_processor_plugins"
 _CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 _MAX_BYTES_ON_LOOP = 2**16  # more is tokenized on a thread, so that running streams go on
-_OF_PROCESSORS = ("eos_token_ids", "stop_seqs_len")  # a client's would reach ours unchecked
+# Only a processor may set these. They are dropped from a client's body, since no schema checks their values.
+_OF_PROCESSORS = ("eos_token_ids", "stop_seqs_len")
 _METHODS = ("process_request_dict", "process_response_dict")
 
 
@@ -62,7 +63,7 @@ def adopt(thing: Any, plugins: Plugins) -> bool:
 
 
 class Adapter:
-    """Also the `Host` of a processor that has our base class."""
+    """Builds the processor and runs it on each request. It is also the `Host` of one that has our base class."""
 
     def __init__(self, kind: type[Any]) -> None:
         self.kind = kind
@@ -136,7 +137,7 @@ def _as_requests(call: Call, max_bytes: int) -> tuple[list[Json], int]:
         asked = call.read(CompletionRequest)
         prefix, prompts = "cmpl", [_prompt_fields(prompt) for prompt in asked.prompts()]
         shared = {name: value for name, value in call.body.items() if name not in ("prompt", "prompt_token_ids")}
-    call.read(Conversation)  # the base class reads its fields
+    call.read(Conversation)  # validates the fields that `DataProcessor` will read
     shared = {name: value for name, value in shared.items() if name not in _OF_PROCESSORS}
     n = asked.num_choices
     check_choices(len(prompts), n, asked.best_of)

@@ -32,6 +32,8 @@ class _Choice:
 
 
 class ProcessedFormatter(Wrapper):
+    """Passes each token through `process_response_dict`, and its result on to the job's own formatter."""
+
     def __init__(
         self, processor: Any, job: Job, is_chat: bool, ids: list[str], requests: list[Json], unfinished: set[str]
     ) -> None:

@@ -20,6 +20,8 @@ class _Choice:
 
 
 class GrpcFormatter(Formatter):
+    """Writes a `chunk` for each step if the request streams, and a `complete` at the end of each choice."""
+
     content_type = "application/grpc"
 
     def __init__(self, sends_chunks: bool, num_top: int | None, kv_transfer_params: str | None) -> None:

@@ -47,7 +47,8 @@ def adopt(thing: Any, plugins: Plugins) -> bool:
         plugins.processors.append(partial(_read_input, thing))
     else:
         return False
-    plugins.preparations.append(lambda context: context.tokenizer.huggingface)  # too slow to load for a request
+    # These functions get the transformers tokenizer, which takes seconds to load: too long for a request to wait.
+    plugins.preparations.append(lambda context: context.tokenizer.huggingface)
     return True
 
 

@@ -15,7 +15,7 @@ encode = msgspec.json.Encoder().encode
 
 CONTENT_TYPES = {"json": "application/json", "jsonlines": "application/jsonlines", "sse": "text/event-stream"}
 BAD_INPUT = 424
-_NO_TOKEN = -1  # the id of the token that ends a sequence which has none to end it with
+_NO_TOKEN = -1  # the id of a made-up last token, for a sequence that ends with no new token
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -172,7 +172,8 @@ def _refusing(describe: Callable[[Json, int, str], Error], call: Call) -> Iterat
     except RefusalError:
         raise
     except ValueError as error:
-        refusal = describe(vars(call).get("body", {}), 400, str(error)[:2000])  # it may be the body that is unreadable
+        body = vars(call).get("body", {})  # not `call.body`, which raises again if the fault is in its JSON
+        refusal = describe(body, 400, str(error)[:2000])
         raise RefusalError(refusal.status, refusal.message, refusal.data) from None
 
 

@@ -7,6 +7,8 @@ from tailrace.plugins.formatter import Delta, Formatter, Token, Usage
 
 
 class NativeFormatter(Formatter):
+    """Writes the records of `tailrace.ipc.deltas`."""
+
     content_type = "application/msgpack"
 
     def __init__(self, interval: float = 1, has_logprobs: bool = False) -> None:

@@ -60,7 +60,7 @@ class SharedFields(Struct, kw_only=True):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     logit_bias: dict[str | int, float] | None = None
-    bad_words: Annotated[list[_Word], Meta(max_length=MAX_STOPS // 2)] | None = None  # each has two spellings
+    bad_words: Annotated[list[_Word], Meta(max_length=MAX_STOPS // 2)] | None = None  # each bans two spellings
     bad_words_token_ids: list[Any] | None = None  # ids, or lists of ids
     seed: int | None = None
     stop: str | list[str] | None = None

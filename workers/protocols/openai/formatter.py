@@ -48,6 +48,8 @@ class Gathered:
 
 
 class OpenAIFormatter(Formatter):
+    """The base of the chat and completions formatters, which differ in how they write a choice."""
+
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
     text_choice: ClassVar[bytes]  # a chunk's choice that has text alone, with %d for the index and TEXT for the text

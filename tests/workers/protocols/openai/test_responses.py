@@ -127,7 +127,7 @@ def test_tokenize_and_detokenize_agree_with_generation():
 
 
 def test_the_parser_in_the_docs_works():
-    page = (Path(__file__).parents[4] / "docs/openai.md").read_text()
+    page = (Path(__file__).parents[4] / "docs/plugins.md").read_text()
     example = {"__name__": "example"}
     exec(page.split("```python")[-1].partition("```")[0], example)
     rig = saying("Dry.\nWater\nnow.", size=2, plugins=[example["FirstLine"]], reasoning_parser="first-line")
