@@ -120,17 +120,17 @@ def test_every_eos_id_of_the_generation_config_stops_unless_it_is_early_or_ignor
 def test_no_eos_id_is_drawn_before_min_tokens():
     import torch
 
+    from tailrace.engine.executor.input_batch import InputBatch
     from tailrace.engine.executor.sampling.sampler import Sampler
-    from tailrace.engine.executor.sequence import Row, Sequence
     from tailrace.engine.kernels import select_backend
     from tests.engine.executor.rig import new_sequence
 
-    sampler, rows = Sampler(select_backend("plain", num_threads=1), [0, 1, 2], reports_processed=False), []
+    batch = InputBatch(2, 4)
+    sampler = Sampler(select_backend("plain", num_threads=1), 2, 5, [0, 1, 2], reports_processed=False)
     for index, min_tokens in enumerate([0, 1]):
         new = new_sequence(index, [4], [], {"temperature": 0, "min_tokens": min_tokens})
-        sampler.start(new)
-        rows.append(Row(Sequence(new), 0, new.token_ids, True, []))
-    drawn = sampler.draw(rows, torch.tensor([[9.0, 8, 7, 6, 5]] * 2))
+        sampler.start(batch.add(new), new)
+    drawn = sampler.sample(batch.next_rows([0, 1], [1, 1]), torch.tensor([[9.0, 8, 7, 6, 5]] * 2))
     assert drawn.token_ids.tolist() == [0, 3]
 
 

@@ -1,79 +1,45 @@
-"""Decoding from fixed buffers in a few fixed sizes, so that a whole forward pass can be one CUDA graph.
+"""Forward passes in a few fixed sizes, each of which is one CUDA graph. A step is padded to the next size.
 
-Every token is given as a sequence of its own, so drafts need no more shapes. Padding tokens write to a spare block.
+A graph freezes the grids of its kernels, and attention has one grid for steps with a single token in each row and
+another for all the rest. So each of the two kinds has graphs of its own, and within a kind only the size counts.
 """
 
 from bisect import bisect_left
 from collections.abc import Callable
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from tailrace.engine.executor.device_copy import upload
-from tailrace.engine.executor.input_batch import Inputs, slots_of
-from tailrace.engine.executor.sequence import Row
-from tailrace.engine.kernels import TOKENS_PER_BLOCK, PagedBatch
+from tailrace.engine.executor.input_batch import Rows
+from tailrace.engine.executor.input_buffers import InputBuffers
 
 Pass = Callable[[], Tensor]
 Recorder = Callable[[Pass], Pass]  # the result repeats the pass; what it returns is valid until the next one
+Graph = tuple[InputBuffers, Pass]
 
-_SIZES = (1, 2, 4, 8, *range(16, 128, 16), *range(128, 513, 32))
-_LONGEST_ROW = 17  # each token reads its whole context, so prompts are better off with the kernel made for them
+MAX_GRAPH_TOKENS = 512
+_DECODE_SIZES = (1, 2, 4, 8, *range(16, 128, 16), *range(128, MAX_GRAPH_TOKENS + 1, 32))
+_MIXED_SIZES = (4, 8, 16, 32, 64, 128, 192, 256, 384, MAX_GRAPH_TOKENS)  # for drafts and short prompts
 
 
-class PaddedPasses:
-    def __init__(
-        self,
-        forward: Callable[[Inputs], Tensor],
-        record: Recorder,
-        device: torch.device,
-        *,
-        max_tokens: int,
-        max_blocks: int,
-        spare_block: int,
-    ) -> None:
-        self._sizes = _SIZES[: bisect_left(_SIZES, max_tokens) + 1]
-        self._spare_block = spare_block
-        self._padding = (0, 0, spare_block * TOKENS_PER_BLOCK, 1)  # token, position, slot, context length
-        most = max(self._sizes[-1], 4)  # keeps each column aligned to 16 bytes
-        self._columns = torch.tensor([[value] * most for value in self._padding], dtype=torch.int32, device=device)
-        self._tables = torch.full((most, max_blocks), spare_block, dtype=torch.int32, device=device)
-        self._starts = torch.arange(most + 1, dtype=torch.int32, device=device)
+class CudaGraphs:
+    """The graphs of one model. `capture` makes one from its number of tokens and the most that a row may have."""
+
+    def __init__(self, capture: Callable[[int, int], Graph], max_tokens: int) -> None:
+        self._decode_sizes, self._mixed_sizes = (
+            sizes[: bisect_left(sizes, max_tokens) + 1] for sizes in (_DECODE_SIZES, _MIXED_SIZES)
+        )
+        keys = [(size, 1) for size in self._decode_sizes] + [(size, size) for size in self._mixed_sizes]
         # The largest comes first, so that the others fit in its memory.
-        self._passes = {size: record(self._pass(forward, size)) for size in reversed(self._sizes)}
+        self._graphs = {key: capture(*key) for key in sorted(keys, reverse=True)}
 
-    def covers(self, rows: list[Row]) -> bool:
-        lengths = [row.length for row in rows]
-        return sum(lengths) <= self._sizes[-1] and max(lengths) <= _LONGEST_ROW
-
-    def load(self, rows: list[Row]) -> Tensor:
-        """Fill the buffers, and return the rows' token ids in them."""
-        tokens: list[tuple[int, int, int, int]] = []
-        for row in rows:
-            positions, lengths = (range(start, start + row.length) for start in (row.start, row.start + 1))
-            tokens += zip(row.token_ids + row.drafts, positions, slots_of(row), lengths, strict=True)
-        size = self._size_for(len(tokens))
-        width = min(max(len(row.sequence.blocks) for row in rows), self._tables.shape[1])
-        tables, first = np.full((size, width), self._spare_block, np.int32), 0
-        for row in rows:
-            tables[first : first + row.length, : len(row.sequence.blocks)] = row.sequence.blocks[:width]
-            first += row.length
-        columns = np.array(tokens + [self._padding] * (size - len(tokens)), np.int32).T.copy()
-        self._columns[:, :size] = upload(columns, self._columns.device)
-        self._tables[:size, :width] = upload(tables, self._tables.device)
-        return self._columns[0, : len(tokens)]
-
-    def run(self, num_tokens: int) -> Tensor:
-        return self._passes[self._size_for(num_tokens)]()[:num_tokens]
-
-    def _size_for(self, num_tokens: int) -> int:
-        return self._sizes[bisect_left(self._sizes, num_tokens)]
-
-    def _pass(self, forward: Callable[[Inputs], Tensor], size: int) -> Pass:
-        token_ids, positions, slots, lengths = self._columns[:, :size]
-        batch = PagedBatch(positions, slots, self._starts[: size + 1], lengths, self._tables[:size], 1)
-        return lambda: forward(Inputs(token_ids, batch))
+    def find(self, rows: Rows) -> Graph | None:
+        is_decode = rows.num_tokens == len(rows.slots)
+        sizes = self._decode_sizes if is_decode else self._mixed_sizes
+        if rows.num_tokens > sizes[-1]:
+            return None
+        size = sizes[bisect_left(sizes, rows.num_tokens)]
+        return self._graphs[size, 1 if is_decode else size]
 
 
 class GraphRecorder:

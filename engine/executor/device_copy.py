@@ -1,6 +1,6 @@
 """Between the host and the device, without waiting for the device. On a CPU nothing is copied."""
 
-from array import array
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -8,8 +8,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-_DTYPES = {"i": torch.int32, "f": torch.float32}
-_ALIGNMENT = 16  # Triton compiles a slower kernel for any other pointer
+from tailrace.engine.kernels.memory import lazy_zeros
+
+Indices = NDArray[np.int64]
+
+_CPU = torch.device("cpu")
+_ALIGNMENT = 4  # elements, which are 16 bytes: Triton compiles a slower kernel for any other pointer
+
+
+def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device = _CPU) -> Tensor:
+    """On the host, only the pages that are written take memory, so a table can be sized for the worst case."""
+    return lazy_zeros(shape, dtype) if device.type == "cpu" else torch.zeros(shape, dtype=dtype, device=device)
 
 
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:
@@ -21,37 +30,29 @@ def upload(array: NDArray[Any], device: torch.device) -> Tensor:
 
 
 class Staging:
-    """Brings a step's columns of numbers to the device in one copy. The tensors are valid until the next call.
+    """Columns of 4-byte numbers, each given as a length and a dtype. `upload` brings `arrays` to `tensors` in one copy.
 
-    They are made anew only when a shape changes: once the weights have swept through the processor's caches, a call
-    into torch costs ten times what it usually does.
+    Keep one for as long as the lengths stay: once the weights have swept through the processor's caches, a call into
+    torch costs ten times what it usually does.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._shapes: list[tuple[int, ...]] = []
-        self._tensors: list[Tensor] = []
-        self._buffer = torch.empty(0)
-        self._memory: memoryview | None = None  # of the buffer, on a CPU
+    def __init__(self, columns: list[tuple[int, torch.dtype]], device: torch.device) -> None:
+        starts = [0, *accumulate(length + -length % _ALIGNMENT for length, _ in columns)]
+        host = torch.zeros(starts[-1], dtype=torch.int32)
+        self._host = host.numpy()
+        self._buffer = None if device.type == "cpu" else torch.empty(starts[-1], dtype=torch.int32, device=device)
 
-    def upload(self, columns: "list[array[Any]]", shapes: list[tuple[int, ...]]) -> list[Tensor]:
-        parts = [column.tobytes() + bytes(-4 * len(column) % _ALIGNMENT) for column in columns]
-        if shapes != self._shapes:
-            self._lay_out(columns, shapes, [len(part) for part in parts])
-        if self._memory is None:
-            self._buffer.copy_(upload(np.frombuffer(bytearray().join(parts), np.uint8), self._device))
-        else:
-            self._memory[:] = b"".join(parts)
-        return self._tensors
+        def split(whole: Tensor) -> list[Tensor]:
+            return [whole[at : at + length].view(dtype) for at, (length, dtype) in zip(starts, columns, strict=False)]
 
-    def _lay_out(self, columns: "list[array[Any]]", shapes: list[tuple[int, ...]], sizes: list[int]) -> None:
-        self._shapes = shapes
-        self._buffer = torch.empty(sum(sizes), dtype=torch.uint8, device=self._device)
-        self._memory = self._buffer.numpy().data if self._buffer.is_cpu else None
-        self._tensors = [
-            part.view(_DTYPES[column.typecode])[: len(column)].view(shape)
-            for part, column, shape in zip(self._buffer.split_with_sizes(sizes), columns, shapes, strict=True)
-        ]
+        on_host = split(host)
+        self.arrays = [column.numpy() for column in on_host]
+        self.tensors = on_host if self._buffer is None else split(self._buffer)
+
+    def upload(self) -> None:
+        """The copy is queued from a pinned snapshot, so `arrays` may be written again at once."""
+        if self._buffer is not None:
+            self._buffer.copy_(upload(self._host, self._buffer.device))
 
 
 def download(tensor: Tensor) -> Tensor:

@@ -10,51 +10,51 @@ import numpy as np
 from torch import Tensor
 
 from tailrace.engine.executor.device_copy import upload
-from tailrace.engine.executor.sequence import Row
+from tailrace.engine.executor.input_batch import Rows
 from tailrace.engine.models import Model
 from tailrace.ipc.generation import Image
 from tailrace.ipc.plans import NewSequence
 
 
-class Images:
+class ImageEmbeddings:
+    """The images that running sequences have yet to compute, with the embeddings of those that are under way."""
+
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._ahead: dict[int, list[tuple[Image, Tensor | None]]] = {}  # by sequence: those not yet wholly computed
+        self._pending: dict[int, list[tuple[Image, Tensor | None]]] = {}  # by slot
 
-    def start(self, new: NewSequence) -> None:
+    def start(self, slot: int, new: NewSequence) -> None:
         parts = (part for image in new.images for part in self._model.split_image(image))
         uncached = [part for part in parts if part.positions and part.positions[-1] >= new.num_cached_tokens]
         if uncached:
-            self._ahead[new.sequence_id] = [(image, None) for image in uncached]
+            self._pending[slot] = [(image, None) for image in uncached]
 
-    def end(self, sequence_id: int) -> None:
-        self._ahead.pop(sequence_id, None)
+    def end(self, slot: int) -> None:
+        self._pending.pop(slot, None)
 
-    def are_ahead(self, rows: list[Row]) -> bool:
-        return bool(self._ahead) and any(row.sequence.id in self._ahead for row in rows)
+    def are_pending(self, rows: Rows) -> bool:
+        return bool(rows.among(self._pending))
 
-    def insert(self, hidden: Tensor, rows: list[Row]) -> dict[int, str]:
+    def insert(self, hidden: Tensor, rows: Rows) -> dict[int, str]:
         """Returns, by row, why an image could not be used."""
-        errors, first = {}, 0
-        for index, row in enumerate(rows):
-            if row.sequence.id in self._ahead:
-                try:
-                    self._insert(hidden[first : first + row.length], row)
-                except ValueError as error:
-                    errors[index] = str(error)
-            first += row.length
+        errors = {}
+        for row, slot in rows.among(self._pending):
+            try:
+                self._insert(hidden[rows.query_starts[row] :][: rows.lengths[row]], slot, int(rows.starts[row]))
+            except ValueError as error:
+                errors[row] = str(error)
         return errors
 
-    def _insert(self, hidden: Tensor, row: Row) -> None:
-        ahead = []
-        for image, embedding in self._ahead.pop(row.sequence.id):
-            low, high = (bisect_left(image.positions, position) for position in (row.start, row.start + row.length))
+    def _insert(self, hidden: Tensor, slot: int, start: int) -> None:
+        pending = []
+        for image, embedding in self._pending.pop(slot):
+            low, high = (bisect_left(image.positions, position) for position in (start, start + len(hidden)))
             if low < high:
                 if embedding is None:
                     embedding = self._model.embed_image(image)
-                places = upload(np.array(image.positions[low:high]) - row.start, hidden.device)
-                hidden[places] = embedding[low:high].to(hidden.dtype)
+                indices = upload(np.array(image.positions[low:high]) - start, hidden.device)
+                hidden[indices] = embedding[low:high].to(hidden.dtype)
             if high < len(image.positions):
-                ahead.append((image, embedding))
-        if ahead:
-            self._ahead[row.sequence.id] = ahead
+                pending.append((image, embedding))
+        if pending:
+            self._pending[slot] = pending

@@ -1,55 +1,61 @@
-"""This rank's part of a model, with its KV cache: rows in, hidden states and whole logits out."""
+"""Forward passes: from a step's rows to hidden states, and from those to logits over the whole vocabulary."""
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from tailrace.engine.distributed.group import RankGroup
-from tailrace.engine.executor.cuda_graphs import PaddedPasses, Recorder
-from tailrace.engine.executor.device_copy import Staging, upload
-from tailrace.engine.executor.input_batch import Inputs, build_inputs, fill_unseen
-from tailrace.engine.executor.sequence import Row
-from tailrace.engine.kernels import Backend
+from tailrace.engine.executor.block_table import DeviceBlockTable
+from tailrace.engine.executor.cuda_graphs import MAX_GRAPH_TOKENS, CudaGraphs, Pass, Recorder
+from tailrace.engine.executor.device_copy import Indices, upload
+from tailrace.engine.executor.input_batch import InputBatch, Rows
+from tailrace.engine.executor.input_buffers import InputBuffers
+from tailrace.engine.kernels import Backend, PagedBatch
 from tailrace.engine.models import Model
 
 
 class ModelRunner:
-    def __init__(self, model: Model, backend: Backend, group: RankGroup, num_blocks: int) -> None:
-        self.model, self.backend, self.group = model, backend, group
+    """This rank's part of a model, with its KV cache. It runs rows of `batch`, which a draft model's runner shares."""
+
+    def __init__(self, model: Model, backend: Backend, group: RankGroup, num_blocks: int, batch: InputBatch) -> None:
+        self.model, self.backend, self.group, self.batch = model, backend, group, batch
         self.device = backend.device
         self.spare_block = num_blocks  # no plan names it, so padding and warm-up steps may write there
         self.caches = model.new_caches(num_blocks + 1)
-        self._staging = Staging(self.device)
-        self._padded: PaddedPasses | None = None
+        self.max_token_id: int | None = None  # if set, larger ids are read as this one
+        self._table = DeviceBlockTable(batch.block_table, max(batch.num_slots, MAX_GRAPH_TOKENS), self.device)
+        self._eager = self._new_buffers(1, 1)
+        self._graphs: CudaGraphs | None = None
 
-    def record(self, recorder: Recorder, max_tokens: int, max_blocks: int) -> None:
-        """From now on, steps of up to `max_tokens` decoded tokens replay a recorded pass."""
-        self._padded = PaddedPasses(
-            self._pass,
-            recorder,
-            self.device,
-            max_tokens=max_tokens,
-            max_blocks=max_blocks,
-            spare_block=self.spare_block,
-        )
+    def capture_graphs(self, recorder: Recorder, max_tokens: int) -> None:
+        """From now on, a step of up to `max_tokens` tokens replays a recorded pass."""
 
-    def forward(self, rows: list[Row], last_drawn: Tensor | None = None) -> Tensor:
+        def capture(num_tokens: int, max_query_length: int) -> tuple[InputBuffers, Pass]:
+            buffers = self._new_buffers(num_tokens, num_tokens)
+            paged = buffers.paged_batch(max_query_length)
+            return buffers, recorder(lambda: self._run(buffers.token_ids, paged))
+
+        self._graphs = CudaGraphs(capture, max_tokens)
+
+    def forward(self, rows: Rows, last_drawn: Tensor | None = None) -> Tensor:
         """`[tokens, hidden]`, valid until the next call. `last_drawn` holds the tokens that the host has not seen."""
-        if self._padded and self._padded.covers(rows):
-            token_ids = self._padded.load(rows)
-            if last_drawn is not None:
-                fill_unseen(token_ids, rows, last_drawn)
-            return self._padded.run(len(token_ids))
-        return self._pass(self.inputs(rows, last_drawn))
+        if self._graphs and (graph := self._graphs.find(rows)):
+            buffers, replay = graph
+            self._load(buffers, rows, last_drawn)
+            return replay()[: rows.num_tokens]
+        return self._run(*self.eager_inputs(rows, last_drawn))
 
-    def inputs(self, rows: list[Row], last_drawn: Tensor | None = None) -> Inputs:
-        return build_inputs(rows, self._staging, last_drawn)
+    def eager_inputs(self, rows: Rows, last_drawn: Tensor | None = None) -> tuple[Tensor, PagedBatch]:
+        """The rows' token ids and where they stand, with no padding."""
+        if self._eager.shape != (shape := (rows.num_tokens, len(rows.slots))):
+            self._eager = self._new_buffers(*shape)
+        self._load(self._eager, rows, last_drawn)
+        return self._eager.token_ids, self._eager.paged_batch(1 if rows.is_plain_decode else int(rows.lengths.max()))
 
-    def logits(self, hidden: Tensor, places: list[int] | None = None) -> Tensor:
-        """`[places, vocabulary]` on rank 0; `places` ascend. The other ranks take part, and get only their columns."""
-        if places is not None and len(places) < hidden.shape[0]:
-            hidden = hidden.index_select(0, upload(np.array(places), self.device))
+    def logits(self, hidden: Tensor, indices: Indices | None = None) -> Tensor:
+        """`[indices, vocabulary]` on rank 0; `indices` ascend. Other ranks take part, and get only their columns."""
+        if indices is not None and len(indices) < hidden.shape[0]:
+            hidden = hidden.index_select(0, upload(indices, self.device))
         ours = self.model.logits(hidden)
         if self.group.size == 1:
             return ours
@@ -60,5 +66,14 @@ class ModelRunner:
             return ours
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
 
-    def _pass(self, inputs: Inputs) -> Tensor:
-        return self.model.forward(self.model.embed(inputs.token_ids), inputs.batch, self.caches)
+    def _new_buffers(self, num_tokens: int, num_sequences: int) -> InputBuffers:
+        return InputBuffers(num_tokens, num_sequences, self._table, self.spare_block)
+
+    def _load(self, buffers: InputBuffers, rows: Rows, last_drawn: Tensor | None) -> None:
+        buffers.load(rows, self.max_token_id)
+        if last_drawn is not None:
+            targets, sources = upload(self.batch.awaited_tokens(rows), self.device)
+            buffers.token_ids.index_copy_(0, targets, last_drawn.index_select(0, sources).int())
+
+    def _run(self, token_ids: Tensor, paged: PagedBatch) -> Tensor:
+        return self.model.forward(self.model.embed(token_ids), paged, self.caches)

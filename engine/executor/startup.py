@@ -11,6 +11,7 @@ from tailrace.engine.distributed.process_groups import Rendezvous
 from tailrace.engine.executor import capacity as sizes
 from tailrace.engine.executor.cuda_graphs import GraphRecorder
 from tailrace.engine.executor.executor import Executor
+from tailrace.engine.executor.input_batch import InputBatch
 from tailrace.engine.executor.model_runner import ModelRunner
 from tailrace.engine.executor.sampling.sampler import Sampler
 from tailrace.engine.executor.spec_decode.draft_model import ModelDrafter
@@ -19,7 +20,7 @@ from tailrace.engine.executor.spec_decode.ngram import NgramDrafter
 from tailrace.engine.executor.spec_decode.vocabulary import check_same_vocabulary
 from tailrace.engine.executor.structured_output.constraints import Constraints
 from tailrace.engine.executor.warmup import measure_step_cost, warm_up
-from tailrace.engine.kernels import Backend, select_backend, usable_cores
+from tailrace.engine.kernels import TOKENS_PER_BLOCK, Backend, select_backend, usable_cores
 from tailrace.engine.models import Model, load_model
 from tailrace.ipc.control import Start
 from tailrace.ipc.plans import Capacity, blocks_for
@@ -27,6 +28,8 @@ from tailrace.ipc.plans import Capacity, blocks_for
 
 @dataclass(frozen=True)
 class Rank:
+    """The parts of a loaded rank."""
+
     runner: ModelRunner
     executor: Executor
     constraints: Constraints
@@ -59,7 +62,7 @@ def _load_rank(start: Start, on_progress: Callable[[int, int], None]) -> Rank:
     bytes_per_token = model.cache_bytes_per_token + (draft.cache_bytes_per_token if draft else 0)
     if device.type == "cuda":
         _warm_up(start, model, draft, backend, group)
-    num_blocks = _as_before(start, _count_blocks(start, device, bytes_per_token, taken_before))
+    num_blocks = _keep_first_size(start, _count_blocks(start, device, bytes_per_token, taken_before))
     limits_idle = device.type == "cpu" and not settings.kv_cache_tokens
     threads = f", {num_threads} thread{'s' * (num_threads > 1)} a rank" if device.type == "cpu" else ""
     capacity = Capacity(
@@ -72,17 +75,21 @@ def _load_rank(start: Start, on_progress: Callable[[int, int], None]) -> Rank:
         description=rendezvous.gather("description", f"{device.type}, {backend.name} kernels{threads}")[0],
     )
 
-    runner = ModelRunner(model, backend, group, capacity.num_blocks)
-    draft_runner = ModelRunner(draft, backend, SingleRank(), capacity.num_blocks) if draft else None
+    # A running sequence has all of its tokens in the cache, and at least one block to itself.
+    longest = min(start.model.max_model_len, capacity.num_blocks * TOKENS_PER_BLOCK)
+    batch = InputBatch(min(settings.max_num_seqs, capacity.num_blocks), longest)
+    runner = ModelRunner(model, backend, group, capacity.num_blocks, batch)
+    draft_runner = ModelRunner(draft, backend, SingleRank(), capacity.num_blocks, batch) if draft else None
     # A rank that fell back to plain torch pads no batch, so its collectives would not match those of a graph.
     if rendezvous.least("graphs", int(backend.name == "cuda" and not settings.enforce_eager)):
-        _record_graphs(start, runner, draft_runner)
+        _capture_graphs(start, runner, draft_runner)
     rendezvous.wait_for_all("cached")
     drafters = _speculative_drafters(start, runner, draft_runner)
     constraints = Constraints(start.model, settings.trust_remote_code)
     if group.rank:
         return Rank(runner, Executor(runner), constraints, capacity)
-    sampler = Sampler(backend, start.model.eos_token_ids, constraints, reports_processed=_reports_processed(start))
+    eos, processed = start.model.eos_token_ids, _reports_processed(start)
+    sampler = Sampler(backend, batch.num_slots, model.vocab_size, eos, constraints, reports_processed=processed)
     return Rank(runner, Executor(runner, sampler, [constraints, *drafters]), constraints, capacity)
 
 
@@ -129,10 +136,11 @@ def _load_draft(start: Start, backend: Backend) -> Model | None:
 
 def _warm_up(start: Start, model: Model, draft: Model | None, backend: Backend, group: RankGroup) -> None:
     torch.cuda.empty_cache()  # of what loading left behind
-    largest = sizes.tokens_per_step(start.settings, "cuda"), sizes.max_draws(start.settings), start.model.max_model_len
-    warm_up(ModelRunner(model, backend, group, 0), *largest, _reports_processed(start))
+    largest = sizes.tokens_per_step(start.settings, "cuda"), sizes.max_draws(start.settings)
+    batch = InputBatch(start.settings.max_num_seqs, start.model.max_model_len)
+    warm_up(ModelRunner(model, backend, group, 0, batch), *largest, _reports_processed(start))
     if draft:
-        warm_up(ModelRunner(draft, backend, SingleRank(), 0), *largest)
+        warm_up(ModelRunner(draft, backend, SingleRank(), 0, batch), *largest)
 
 
 def _count_blocks(start: Start, device: torch.device, bytes_per_token: int, taken_before: int) -> int:
@@ -146,7 +154,7 @@ def _count_blocks(start: Start, device: torch.device, bytes_per_token: int, take
     return sizes.gpu_blocks(bytes_per_token, free, total, settings.gpu_memory_utilization, taken_before)
 
 
-def _as_before(start: Start, num_blocks: int) -> int:
+def _keep_first_size(start: Start, num_blocks: int) -> int:
     """The scheduler's pool outlives the ranks, so later ones take the first one's size, whatever memory is free."""
     note = Path(start.folder, f"cache-blocks-{start.index}")
     if not note.exists():
@@ -156,10 +164,10 @@ def _as_before(start: Start, num_blocks: int) -> int:
     return int(note.read_text())
 
 
-def _record_graphs(start: Start, *runners: ModelRunner | None) -> None:
+def _capture_graphs(start: Start, *runners: ModelRunner | None) -> None:
     for runner in runners:
         if runner and runner.model.is_capturable:
-            runner.record(GraphRecorder(), sizes.max_draws(start.settings), blocks_for(start.model.max_model_len))
+            runner.capture_graphs(GraphRecorder(), sizes.max_draws(start.settings))
 
 
 def _speculative_drafters(start: Start, runner: ModelRunner, draft_runner: ModelRunner | None) -> list[Drafter]:

@@ -1,30 +1,34 @@
-"""Steps on made-up tokens, at start-up, to learn what real ones will cost. They write only to the spare block."""
+"""Steps on dummy tokens, at start-up, to learn what real ones will cost. They write only to the spare block."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
 
 from tailrace.engine.executor.device_copy import Fence
+from tailrace.engine.executor.input_batch import Rows
 from tailrace.engine.executor.model_runner import ModelRunner
 from tailrace.engine.executor.sampling.sampler import Sampler
-from tailrace.engine.executor.sequence import Row, Sequence
 from tailrace.engine.executor.spec_decode.drafter import StepCost
 from tailrace.engine.kernels import TOKENS_PER_BLOCK
 from tailrace.ipc.generation import Sampling
 from tailrace.ipc.plans import NewSequence, blocks_for
 
 
-def warm_up(
-    runner: ModelRunner, num_tokens: int, num_draws: int, max_model_len: int, reports_processed: bool = False
-) -> None:
+def warm_up(runner: ModelRunner, num_tokens: int, num_draws: int, reports_processed: bool = False) -> None:
     """Afterwards every kernel is compiled, and the allocator holds all that a step needs besides the cache."""
-    runner.logits(runner.forward([_row(runner, 1)]))  # a single token has kernels of its own
-    new = _made_up(1, Sampling(top_p=0.9, logprobs=1))
-    lengths = [min(max_model_len, num_tokens - start) for start in range(0, num_tokens, max_model_len)]
-    hidden = runner.forward([_row(runner, length) for length in lengths])
-    logits = runner.logits(hidden[:num_draws])
-    if runner.group.rank == 0:
-        sampler = Sampler(runner.backend, [], reports_processed=reports_processed)
-        sampler.start(new)
-        sampler.draw([_row(runner, 1)] * len(logits), logits)
+    _seconds(runner, 1)  # a single token has kernels of its own
+    batch = runner.batch
+    lengths = [min(batch.max_model_len, num_tokens - start) for start in range(0, num_tokens, batch.max_model_len)]
+    with _dummy_rows(runner, lengths[: batch.num_slots]) as rows:
+        logits = runner.logits(runner.forward(rows)[:num_draws])
+        if runner.group.rank == 0:
+            vocab_size = runner.model.vocab_size
+            sampler = Sampler(runner.backend, batch.num_slots, vocab_size, [], reports_processed=reports_processed)
+            sampler.start(rows.slots[0], _dummy_sequence(0, 1))
+            ones = np.ones(len(logits), np.int64)
+            sampler.sample(Rows(batch, ones * rows.slots[0], ones - 1, ones, ones > 0, len(ones)), logits)
     Fence(runner.device).wait()
 
 
@@ -39,21 +43,27 @@ def measure_step_cost(runner: ModelRunner, max_model_len: int) -> StepCost:
 
 
 def _seconds(runner: ModelRunner, num_tokens: int) -> float:
-    began = time.perf_counter()
-    runner.logits(runner.forward([_row(runner, num_tokens)]))
-    Fence(runner.device).wait()
-    return time.perf_counter() - began
+    with _dummy_rows(runner, [num_tokens]) as rows:
+        began = time.perf_counter()
+        runner.logits(runner.forward(rows))
+        Fence(runner.device).wait()
+        return time.perf_counter() - began
 
 
-def _row(runner: ModelRunner, num_tokens: int) -> Row:
-    sequence = Sequence(_made_up(num_tokens, Sampling()))
-    sequence.blocks.extend([runner.spare_block] * blocks_for(num_tokens))
-    return Row(sequence, 0, sequence.token_ids, True, [])
+@contextmanager
+def _dummy_rows(runner: ModelRunner, lengths: list[int]) -> Iterator[Rows]:
+    batch, sequence_ids = runner.batch, [-1 - index for index in range(len(lengths))]  # the scheduler counts from 0 up
+    for sequence_id, length in zip(sequence_ids, lengths, strict=True):
+        slot = batch.add(_dummy_sequence(sequence_id, length))
+        batch.block_table.append(slot, [runner.spare_block] * blocks_for(length))
+    yield batch.next_rows(sequence_ids, lengths)
+    for sequence_id in sequence_ids:
+        batch.remove(sequence_id)
 
 
-def _made_up(num_tokens: int, sampling: Sampling) -> NewSequence:
+def _dummy_sequence(sequence_id: int, num_tokens: int) -> NewSequence:
     return NewSequence(
-        sequence_id=0,
+        sequence_id=sequence_id,
         request_id=0,
         choice=0,
         sample=0,
@@ -61,5 +71,5 @@ def _made_up(num_tokens: int, sampling: Sampling) -> NewSequence:
         token_ids=[0] * num_tokens,
         num_prompt_tokens=num_tokens,
         num_cached_tokens=0,
-        sampling=sampling,
+        sampling=Sampling(top_p=0.9, logprobs=1),
     )

@@ -4,75 +4,84 @@ It computes every prompt along with the target, so that a block which the prefix
 While a sequence is not worth drafting for, it falls behind by a few tokens and catches up in one pass.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, repeat
+from itertools import repeat
 
+import numpy as np
+
+from tailrace.engine.executor.input_batch import Rows
 from tailrace.engine.executor.model_runner import ModelRunner
-from tailrace.engine.executor.sequence import Row
-from tailrace.engine.executor.spec_decode.drafter import HitRate, StepCost, best_length
+from tailrace.engine.executor.spec_decode.drafter import AcceptanceRate, StepCost, best_length
 from tailrace.ipc.plans import NewSequence
 
-_BELIEF = 0.7
+_PRIOR = 0.7
 _MAX_LAG = 16
 
 
 @dataclass(slots=True)
 class _Progress:
     num_cached_tokens: int
-    rate: HitRate = field(default_factory=lambda: HitRate(_BELIEF))
+    rate: AcceptanceRate = field(default_factory=lambda: AcceptanceRate(_PRIOR))
     guesses: list[int] = field(default_factory=list)
     guessed_from: int = 0
 
-    def score(self, token_ids: list[int]) -> None:
+    def score(self, token_ids: Sequence[int]) -> None:
         for guess, token in zip(self.guesses, token_ids[self.guessed_from :], strict=False):
             self.rate.observe(guess == token)
         if not self.guesses:
-            self.rate.observe(_BELIEF)  # doubt fades, or a sequence that stopped drafting would never try again
+            # The rate drifts back to its prior, or a sequence that stopped drafting would never try again.
+            self.rate.observe(_PRIOR)
         self.guesses, self.guessed_from = [], len(token_ids)
 
 
 class ModelDrafter:
+    """Runs the draft model on the target's `InputBatch`, one pass for each token that it guesses."""
+
     def __init__(self, runner: ModelRunner, cost: StepCost, target_cost: StepCost, target_vocab_size: int) -> None:
         self._runner, self._cost, self._target_cost = runner, cost, target_cost
         self._vocab_size = min(runner.model.vocab_size, target_vocab_size)  # they may be padded differently
-        self._progress: dict[int, _Progress] = {}
+        runner.max_token_id = self._vocab_size - 1
+        self._progress: dict[int, _Progress] = {}  # by slot
 
-    def start(self, new: NewSequence) -> None:
-        self._progress[new.sequence_id] = _Progress(new.num_cached_tokens)
+    def start(self, slot: int, new: NewSequence) -> None:
+        self._progress[slot] = _Progress(new.num_cached_tokens)
 
-    def end(self, sequence_id: int) -> None:
-        self._progress.pop(sequence_id, None)
+    def end(self, slot: int) -> None:
+        del self._progress[slot]
 
-    def draft(self, rows: list[Row], limits: list[int]) -> list[list[int]]:
-        row_seconds = self._target_cost.per_row(len(rows))
-        draft_seconds = self._target_cost.per_token + self._cost.per_row(len(rows))
+    def draft(self, rows: Rows, limits: dict[int, int]) -> dict[int, list[int]]:
+        batch, slots = rows.batch, rows.slots.tolist()
+        row_seconds = self._target_cost.per_row(len(slots))
+        draft_seconds = self._target_cost.per_token + self._cost.per_row(len(slots))
         work = []
-        for row, limit in zip(rows, limits, strict=True):
-            progress = self._progress[row.sequence.id]
-            progress.score(row.sequence.token_ids)
-            wanted = best_length(repeat(progress.rate.value, limit), row_seconds, draft_seconds)
-            start = progress.num_cached_tokens = min(progress.num_cached_tokens, row.start)  # less rejected drafts
-            if wanted or row.start < row.sequence.num_prompt_tokens or row.start - start >= _MAX_LAG:
-                token_ids = row.sequence.token_ids[start : row.start + row.length]
-                known = [min(token, self._vocab_size - 1) for token in token_ids]
-                work.append((Row(row.sequence, start, known, wanted > 0, []), wanted))
+        for row, (slot, first, length) in enumerate(
+            zip(slots, rows.starts.tolist(), rows.lengths.tolist(), strict=True)
+        ):
+            progress = self._progress[slot]
+            progress.score(batch.tokens_of(slot))
+            wanted = best_length(repeat(progress.rate.value, limits.get(row, 0)), row_seconds, draft_seconds)
+            start = progress.num_cached_tokens = min(progress.num_cached_tokens, first)  # less rejected drafts
+            if wanted or first < batch.num_prompt_tokens[slot] or first - start >= _MAX_LAG:
+                work.append((slot, start, first + length, wanted))
         while work:
             work = self._advance(work)
-        return [self._progress[row.sequence.id].guesses for row in rows]
+        return {row: self._progress[slots[row]].guesses for row in limits}
 
-    def _advance(self, work: list[tuple[Row, int]]) -> list[tuple[Row, int]]:
-        """One pass over rows, each with the number of guesses still wanted of it. Returns what is left to do."""
-        rows = [row for row, _ in work]
+    def _advance(self, work: list[tuple[int, int, int, int]]) -> list[tuple[int, int, int, int]]:
+        """One pass. An item is a slot, a start, an end and the number of guesses still wanted. Returns what is left."""
+        slots, starts, ends, wanted = np.array(work).T
+        rows = Rows(self._runner.batch, slots, starts, ends - starts, wanted > 0, int((ends - starts).sum()))
         hidden = self._runner.forward(rows)
-        for row in rows:
-            self._progress[row.sequence.id].num_cached_tokens = row.start + row.length
-        ends = accumulate(row.length for row in rows)
-        if not (places := [end - 1 for end, row in zip(ends, rows, strict=True) if row.samples]):
+        for slot, _, end, _ in work:
+            self._progress[slot].num_cached_tokens = end
+        if not wanted.any():
             return []
-        guesses = self._runner.logits(hidden, places)[:, : self._vocab_size].argmax(1).tolist()
+        guesses = self._runner.logits(hidden, rows.logits_indices())[:, : self._vocab_size].argmax(1).tolist()
         left = []
-        for (row, wanted), guess in zip((each for each in work if each[0].samples), guesses, strict=True):
-            self._progress[row.sequence.id].guesses.append(guess)
-            if wanted > 1:
-                left.append((Row(row.sequence, row.start + row.length, [guess], True, []), wanted - 1))
+        for (slot, _, end, count), guess in zip((item for item in work if item[3]), guesses, strict=True):
+            self._progress[slot].guesses.append(guess)
+            if count > 1:
+                rows.batch.write_drafts(slot, self._progress[slot].guesses)
+                left.append((slot, end, end + 1, count - 1))
         return left

@@ -4,12 +4,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
-from tailrace.engine.executor.sequence import Follower, Row
+from tailrace.engine.executor.input_batch import Rows, SequenceListener
 
 
-class Drafter(Follower, Protocol):
-    def draft(self, rows: list[Row], limits: list[int]) -> list[list[int]]:
-        """For each row of a step, up to its limit of tokens that may follow its last one. It is shown every step."""
+class Drafter(SequenceListener, Protocol):
+    """Proposes the tokens that speculative decoding verifies."""
+
+    def draft(self, rows: Rows, limits: dict[int, int]) -> dict[int, list[int]]:
+        """For any of the rows in `limits`, up to so many tokens that may follow its last. It is shown every step."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,14 +39,14 @@ def best_length(chances: Iterable[float], row_seconds: float, draft_seconds: flo
     return length
 
 
-class HitRate:
-    """The recent share of right guesses, starting from a belief that counts as a few observations."""
+class AcceptanceRate:
+    """The recent share of right guesses, starting from a prior that counts as a few observations."""
 
     __slots__ = ("_weight", "value")
     _MEMORY = 24
 
-    def __init__(self, belief: float) -> None:
-        self.value, self._weight = belief, 4
+    def __init__(self, prior: float) -> None:
+        self.value, self._weight = prior, 4
 
     def observe(self, hit: float) -> None:
         self._weight = min(self._weight + 1, self._MEMORY)

@@ -4,14 +4,15 @@ A guess is scored against the token that really came, whether or not it was offe
 how far to trust a match of each length, and one that never quotes itself drafts nothing.
 """
 
+from collections.abc import Sequence
 from itertools import cycle, islice
 
-from tailrace.engine.executor.sequence import Row
-from tailrace.engine.executor.spec_decode.drafter import HitRate, StepCost, best_length
+from tailrace.engine.executor.input_batch import Rows
+from tailrace.engine.executor.spec_decode.drafter import AcceptanceRate, StepCost, best_length
 from tailrace.ipc.plans import NewSequence
 
-_BELIEFS = (0.2, 0.35, 0.55, 0.7, 0.85)  # that a match goes on, if it is 1, 2-3, 4-7, 8-15 or more tokens long
-_LONGEST = 2 ** (len(_BELIEFS) - 1)
+_PRIORS = (0.2, 0.35, 0.55, 0.7, 0.85)  # that a match goes on, if it is 1, 2-3, 4-7, 8-15 or more tokens long
+_LONGEST = 2 ** (len(_PRIORS) - 1)
 
 
 class Lookup:
@@ -19,11 +20,11 @@ class Lookup:
 
     def __init__(self, token_ids: list[int]) -> None:
         self._text = "".join(map(chr, token_ids))  # a character for each token, for the sake of `str.rfind`
-        self._rates = [HitRate(belief) for belief in _BELIEFS]
+        self._rates = [AcceptanceRate(prior) for prior in _PRIORS]
         self._source = self._length = 0  # the `_length` tokens before `_source` are also the last ones
         self._search()
 
-    def follow(self, token_ids: list[int]) -> None:
+    def follow(self, token_ids: Sequence[int]) -> None:
         for token in map(chr, token_ids[len(self._text) :]):
             is_hit = self._length > 0 and self._text[self._source] == token
             if self._length:
@@ -39,10 +40,10 @@ class Lookup:
             return []
         chances = (self._rate(self._length + ahead).value for ahead in range(limit))
         count = best_length(chances, row_seconds, draft_seconds)
-        # A match that runs into the end of the text is a loop.
+        # A match that runs into the end of the text means that the text repeats, so the guess repeats too.
         return list(map(ord, islice(cycle(self._text[self._source : self._source + count]), count)))
 
-    def _rate(self, length: int) -> HitRate:
+    def _rate(self, length: int) -> AcceptanceRate:
         return self._rates[min(length, _LONGEST).bit_length() - 1]
 
     def _search(self) -> None:
@@ -54,21 +55,22 @@ class Lookup:
 
 
 class NgramDrafter:
+    """Prompt lookup decoding: a `Lookup` for each running sequence."""
+
     def __init__(self, cost: StepCost) -> None:
         self._cost = cost
-        self._lookups: dict[int, Lookup] = {}
+        self._lookups: dict[int, Lookup] = {}  # by slot
 
-    def start(self, new: NewSequence) -> None:
-        self._lookups[new.sequence_id] = Lookup(new.token_ids)
+    def start(self, slot: int, new: NewSequence) -> None:
+        self._lookups[slot] = Lookup(new.token_ids)
 
-    def end(self, sequence_id: int) -> None:
-        self._lookups.pop(sequence_id, None)
+    def end(self, slot: int) -> None:
+        del self._lookups[slot]
 
-    def draft(self, rows: list[Row], limits: list[int]) -> list[list[int]]:
-        row_seconds = self._cost.per_row(len(rows))
-        drafts = []
-        for row, limit in zip(rows, limits, strict=True):
-            lookup = self._lookups[row.sequence.id]
-            lookup.follow(row.sequence.token_ids)
-            drafts.append(lookup.guess(limit, row_seconds, self._cost.per_token))
+    def draft(self, rows: Rows, limits: dict[int, int]) -> dict[int, list[int]]:
+        row_seconds, slots, drafts = self._cost.per_row(len(rows.slots)), rows.slots.tolist(), {}
+        for row, limit in limits.items():
+            lookup = self._lookups[slots[row]]
+            lookup.follow(rows.batch.tokens_of(slots[row]))
+            drafts[row] = lookup.guess(limit, row_seconds, self._cost.per_token)
         return drafts

@@ -1,40 +1,41 @@
 """Gives a step's rows their drafts, the same on every rank. Only rank 0 has drafters; a row takes the first offer."""
 
-from itertools import accumulate
-
 import numpy as np
 import torch
 
 from tailrace.engine.distributed.group import RankGroup
 from tailrace.engine.executor.device_copy import upload
-from tailrace.engine.executor.sequence import Row
+from tailrace.engine.executor.input_batch import Rows
 from tailrace.engine.executor.spec_decode.drafter import Drafter
 
 
 def add_drafts(
-    rows: list[Row], reserved: list[int], drafters: list[Drafter], group: RankGroup, device: torch.device
+    rows: Rows, reserved: list[int], drafters: list[Drafter], group: RankGroup, device: torch.device
 ) -> None:
-    limits = [_limit(row, count) if count else 0 for row, count in zip(rows, reserved, strict=True)]
+    limits = _limits(rows, reserved) if any(reserved) else {}
+    offers: dict[int, list[int]] = {}
     for drafter in drafters:
-        open_limits = [0 if row.drafts else limit for row, limit in zip(rows, limits, strict=True)]
-        for row, drafts in zip(rows, drafter.draft(rows, open_limits), strict=True):
-            row.drafts = row.drafts or drafts
-    if group.size > 1 and any(limits):
-        _share(rows, limits, group, device)
+        offers |= drafter.draft(rows, {row: limit for row, limit in limits.items() if not offers.get(row)})
+    if group.size > 1 and limits:
+        offers = _broadcast(offers, limits, group, device)
+    for row, drafts in offers.items():
+        if drafts:
+            rows.add_drafts(row, drafts)
 
 
-def _limit(row: Row, reserved: int) -> int:
-    """The scheduler knows where the context ends; a draft past `max_tokens` would only be wasted."""
-    return max(0, min(reserved, row.sequence.max_length - len(row.sequence.token_ids) - 1)) if row.samples else 0
+def _limits(rows: Rows, reserved: list[int]) -> dict[int, int]:
+    """By row, for those that may have a draft. One past `max_tokens` would only be wasted."""
+    room = rows.batch.max_lengths[rows.slots] - rows.batch.num_tokens[rows.slots] - 1
+    return {row: limit for row, limit in enumerate((np.minimum(reserved, room) * rows.samples).tolist()) if limit > 0}
 
 
-def _share(rows: list[Row], limits: list[int], group: RankGroup, device: torch.device) -> None:
-    """Each row takes as many places as its limit, which every rank knows; unused ones are negative."""
-    places = [
-        token
-        for row, limit in zip(rows, limits, strict=True)
-        for token in row.drafts + [-1] * (limit - len(row.drafts))
-    ]
-    places = group.broadcast(upload(np.array(places), device)).tolist()
-    for row, limit, end in zip(rows, limits, accumulate(limits), strict=True):
-        row.drafts = [token for token in places[end - limit : end] if token >= 0]
+def _broadcast(
+    offers: dict[int, list[int]], limits: dict[int, int], group: RankGroup, device: torch.device
+) -> dict[int, list[int]]:
+    """Rank 0's offers. They are padded with -1 to a shape that follows from the limits, which every rank knows."""
+    padded = np.full((len(limits), max(limits.values())), -1)
+    for line, row in zip(padded, limits, strict=True):
+        drafts = offers.get(row, [])
+        line[: len(drafts)] = drafts
+    lines = group.broadcast(upload(padded, device)).tolist()
+    return {row: [token for token in line if token >= 0] for row, line in zip(limits, lines, strict=True)}

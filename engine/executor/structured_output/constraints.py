@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
-from tailrace.engine.executor.sequence import Row
+from tailrace.engine.executor.input_batch import Rows
 from tailrace.engine.executor.structured_output.budget import OVERSPENT, Budget
-from tailrace.engine.executor.structured_output.grammar_cache import Library
+from tailrace.engine.executor.structured_output.grammar_cache import GrammarCache
 from tailrace.ipc.generation import Sampling
 from tailrace.ipc.model import ModelInfo
 from tailrace.ipc.plans import NewSequence
@@ -18,31 +18,33 @@ if TYPE_CHECKING:
 
 
 class Constraints:
+    """The compiled grammars of live requests and the constraints of running sequences. It is also a `Drafter`."""
+
     def __init__(self, model: ModelInfo, trust_remote_code: bool = False) -> None:
-        self.library = Library(model, trust_remote_code)
+        self.library = GrammarCache(model, trust_remote_code)
         self.grammars: dict[int, LLMatcher] = {}  # by request
         self._budgets: WeakValueDictionary[int, Budget] = WeakValueDictionary()  # by request, while a choice runs
-        self._running: dict[int, Constraint] = {}  # by sequence
+        self._running: dict[int, Constraint] = {}  # by slot
 
-    def start(self, new: NewSequence) -> None:
+    def start(self, slot: int, new: NewSequence) -> None:
         if _is_constrained(new.sampling):
             from tailrace.engine.executor.structured_output.constraint import Constraint
 
             budget = self._budgets.setdefault(new.request_id, Budget())
-            self._running[new.sequence_id] = Constraint(self._first_stage(new, budget), new.num_prompt_tokens, budget)
+            self._running[slot] = Constraint(self._first_stage(new, budget), new.num_prompt_tokens, budget)
 
-    def end(self, sequence_id: int) -> None:
-        self._running.pop(sequence_id, None)
+    def end(self, slot: int) -> None:
+        self._running.pop(slot, None)
 
-    def rule_for(self, sequence_id: int) -> "Constraint | None":
-        return self._running.get(sequence_id)
+    def processor_for(self, slot: int) -> "Constraint | None":
+        return self._running.get(slot)
 
-    def draft(self, rows: list[Row], limits: list[int]) -> list[list[int]]:
-        return [self._forced(row)[:limit] if limit else [] for row, limit in zip(rows, limits, strict=True)]
-
-    def _forced(self, row: Row) -> list[int]:
-        constraint = self._running.get(row.sequence.id)
-        return constraint.forced(row.sequence.token_ids) if constraint else []
+    def draft(self, rows: Rows, limits: dict[int, int]) -> dict[int, list[int]]:
+        return {
+            row: self._running[slot].forced(rows.batch.tokens_of(slot))[: limits[row]]
+            for row, slot in rows.among(self._running)
+            if row in limits
+        }
 
     def _first_stage(self, new: NewSequence, budget: Budget) -> "Stage":
         from tailrace.engine.executor.structured_output.stages import Failed, Terms

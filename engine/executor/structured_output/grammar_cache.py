@@ -14,15 +14,17 @@ if TYPE_CHECKING:
 
     from tailrace.engine.executor.structured_output.vocabulary import Vocabulary
 
-_NUM_REMEMBERED, _LONGEST_REMEMBERED = 64, 2**15  # clients send the same few schemas again and again
+_NUM_CACHED, _LONGEST_CACHED = 64, 2**15  # clients send the same few schemas again and again
 
 
-class Library:
+class GrammarCache:
+    """Compiles grammars, and keeps the most recent ones."""
+
     def __init__(self, model: ModelInfo, trust_remote_code: bool) -> None:
         self._model, self._trust_remote_code = model, trust_remote_code
         self._loading = threading.Lock()
         self._vocabulary: Vocabulary | None = None
-        self._remembered = lru_cache(_NUM_REMEMBERED)(self._compile)
+        self._cached = lru_cache(_NUM_CACHED)(self._compile)
 
     def prepare(self) -> None:
         """Build the token tables while no stream runs: llguidance holds the GIL for as long as that takes.
@@ -35,7 +37,7 @@ class Library:
 
     def compile(self, grammar: Grammar) -> "LLMatcher":
         """The matcher may be shared: advance only a copy."""
-        return self._remembered(grammar) if len(grammar.text) <= _LONGEST_REMEMBERED else self._compile(grammar)
+        return self._cached(grammar) if len(grammar.text) <= _LONGEST_CACHED else self._compile(grammar)
 
     def vocabulary(self) -> "Vocabulary":
         from tailrace.engine.executor.structured_output.vocabulary import Vocabulary

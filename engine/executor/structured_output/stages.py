@@ -12,7 +12,7 @@ import numpy as np
 from llguidance import LLMatcher
 from numpy.typing import NDArray
 
-from tailrace.engine.executor.sampling.edits import Edits
+from tailrace.engine.executor.sampling.logits_edits import LogitsEdits
 from tailrace.engine.executor.structured_output.matcher import shorten
 from tailrace.engine.executor.structured_output.vocabulary import Vocabulary
 from tailrace.ipc.generation import Thinking
@@ -20,7 +20,7 @@ from tailrace.ipc.generation import Thinking
 
 class Stage(ABC):
     @abstractmethod
-    def restrict(self, edits: Edits, draw: int) -> None: ...
+    def restrict(self, edits: LogitsEdits, draw: int) -> None: ...
 
     @abstractmethod
     def after(self, token: int) -> "Stage":
@@ -52,7 +52,7 @@ class Terms:
 
 
 class Free(Stage):
-    def restrict(self, edits: Edits, draw: int) -> None:
+    def restrict(self, edits: LogitsEdits, draw: int) -> None:
         pass
 
     def after(self, token: int) -> Stage:
@@ -63,7 +63,7 @@ class Free(Stage):
 class Failed(Stage):
     message: str
 
-    def restrict(self, edits: Edits, draw: int) -> None:
+    def restrict(self, edits: LogitsEdits, draw: int) -> None:
         edits.errors[draw] = self.message
 
     def after(self, token: int) -> Stage:
@@ -78,7 +78,7 @@ class Answer(Stage):
     def mask(self) -> NDArray[np.uint8]:
         return self.vocabulary.mask_of(self.matcher.compute_bitmask())
 
-    def restrict(self, edits: Edits, draw: int) -> None:
+    def restrict(self, edits: LogitsEdits, draw: int) -> None:
         mask = self.mask()
         if self.matcher.is_error():
             edits.errors[draw] = f"the grammar cannot go on: {shorten(self.matcher.get_error())}"
@@ -106,7 +106,7 @@ class Undecided(Stage):
         self._missing = self._opening = thinking.opening.encode()
         self._answer = terms.answer()
 
-    def restrict(self, edits: Edits, draw: int) -> None:
+    def restrict(self, edits: LogitsEdits, draw: int) -> None:
         if isinstance(self._answer, Answer):
             vocabulary = self._terms.vocabulary
             is_viable = not self._answer.matcher.is_error()
@@ -138,7 +138,7 @@ class Thought(Stage):
         self._budget = thinking.max_tokens
         self._begun = b""  # the start of the closing tag, if the text ends with it
 
-    def restrict(self, edits: Edits, draw: int) -> None:
+    def restrict(self, edits: LogitsEdits, draw: int) -> None:
         vocabulary = self._terms.vocabulary
         if forced := self.forced():
             edits.allow_only(draw, _allow(vocabulary.empty_mask(), forced[:1]))

@@ -23,7 +23,7 @@ def expected():
 def pad(rank, passes=None):
     """A plain call stands in for a graph's replay."""
     passes = [] if passes is None else passes
-    rank.runner.record(lambda run: lambda: passes.append(1) or run(), 64, 512)
+    rank.runner.capture_graphs(lambda run: lambda: passes.append(1) or run(), 64)
 
 
 def test_batched_and_from_the_prefix_cache():
@@ -119,7 +119,7 @@ def test_a_warm_up_leaves_the_cache_as_it_was():
     engine = Engine()
     engine.together(REQUESTS)
     with torch.inference_mode():
-        warm_up(engine.rank.runner, num_tokens=600, num_draws=8, max_model_len=256)
+        warm_up(engine.rank.runner, num_tokens=600, num_draws=8)
     assert engine.together(REQUESTS) == expected()
 
 

@@ -6,10 +6,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tailrace.engine.executor.sampling.edits import mask_on_device, mask_on_host
+from tailrace.engine.executor.input_batch import InputBatch
+from tailrace.engine.executor.sampling.logits_edits import mask_on_device, mask_on_host
 from tailrace.engine.executor.sampling.randomness import stream_key, uniform
 from tailrace.engine.executor.sampling.sampler import Sampler
-from tailrace.engine.executor.sequence import Row, Sequence
 from tailrace.engine.kernels import select_backend
 from tailrace.ipc.generation import Sampling
 from tests.engine.executor.rig import EOS, Engine, new_sequence
@@ -21,12 +21,15 @@ tokens = st.integers(0, VOCABULARY - 1)
 
 def draw(requests, *, processed=False, kernels="auto"):
     """Each request is (prompt, output so far, drafts, sampling); every draw sees `LOGITS`."""
-    sampler, rows = Sampler(select_backend(kernels, num_threads=1), [EOS], reports_processed=processed), []
-    for index, (prompt, output, drafts, sampling) in enumerate(requests):
+    batch, backend = InputBatch(len(requests), 16), select_backend(kernels, num_threads=1)
+    sampler = Sampler(backend, len(requests), VOCABULARY, [EOS], reports_processed=processed)
+    for index, (prompt, output, _, sampling) in enumerate(requests):
         new = new_sequence(index, prompt, output, sampling)
-        sampler.start(new)
-        rows.append(Row(Sequence(new), 0, new.token_ids, True, drafts))
-    return sampler.draw(rows, LOGITS.repeat(sum(row.num_draws for row in rows), 1))
+        sampler.start(batch.add(new), new)
+    rows = batch.next_rows(list(range(len(requests))), [len(prompt + output) for prompt, output, *_ in requests])
+    for row, (_, _, drafts, _) in enumerate(requests):
+        rows.add_drafts(row, drafts)
+    return sampler.sample(rows, LOGITS.repeat(rows.num_draws.sum(), 1))
 
 
 def by_the_book(prompt, output, sampling):
@@ -62,7 +65,7 @@ def by_the_book(prompt, output, sampling):
         },
     ),
 )
-def test_rules_hold_at_every_drafted_position(prompt, output, drafts, sampling):
+def test_penalties_and_logits_processors_hold_at_every_drafted_position(prompt, output, drafts, sampling):
     drawn = draw([(prompt, output, drafts, sampling | {"logprobs": VOCABULARY})], processed=True)
     for ahead, logprob in drawn.read_logprobs().items():
         wanted = by_the_book(prompt, output + drafts[:ahead], Sampling(**sampling))
@@ -86,7 +89,8 @@ def test_consecutive_seeds_draw_from_the_distribution():
 
 
 def test_neighbouring_seeds_samples_and_positions_are_unrelated():
-    grid = np.array([[[uniform(stream_key(s, i), p) for p in range(32)] for i in range(16)] for s in range(32)])
+    keys = np.array([[[stream_key(seed, sample)] for sample in range(16)] for seed in range(32)], np.uint64)
+    grid = uniform(keys, np.arange(32))
     assert 0 <= grid.min() < grid.max() < 1
     for axis in range(3):
         assert abs(np.corrcoef(grid.ravel(), np.roll(grid, 1, axis).ravel())[0, 1]) < 0.03

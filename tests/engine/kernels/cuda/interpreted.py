@@ -40,7 +40,9 @@ def test_a_model_on_the_kernels_padded_and_overlapped_agrees_with_plain_torch(mo
     sampling = {"max_tokens": 3, "ignore_eos": True, "logprobs": 0, "temperature": 0.1, "top_k": 5}
     expected = Engine(model, **settings).generate([3, 4, 5], **sampling)
     monkeypatch.setattr(startup, "select_backend", lambda *_: CudaBackend(CPU, torch.float32))
-    engine = Engine(model, lambda rank: rank.runner.record(lambda run: run, 2, 1), async_scheduling=True, **settings)
+    engine = Engine(
+        model, lambda rank: rank.runner.capture_graphs(lambda run: run, 2), async_scheduling=True, **settings
+    )
     found = engine.generate([3, 4, 5], **sampling)
     assert found.token_ids == expected.token_ids
     assert [each.logprob for each in found.logprobs] == pytest.approx([each.logprob for each in expected.logprobs])

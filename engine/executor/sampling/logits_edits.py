@@ -3,8 +3,6 @@
 An edited row keeps a finite logit, and holds no NaN that the model did not put there.
 """
 
-from typing import Protocol
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -13,26 +11,14 @@ from torch import Tensor
 from tailrace.engine.executor.device_copy import upload
 
 
-class LogitsProcessor(Protocol):
-    """One sequence's claim on its logits. It is a function of the tokens, and may keep state only to be quick."""
+class LogitsEdits:
+    """The tokens that the logits processors rule out in one step, by draw."""
 
-    def edit(self, edits: "Edits", first: int, token_ids: list[int], drafts: list[int]) -> None:
-        """Edit draw `first`, which follows `token_ids`, and the draw after each draft. `token_ids` only ever grows."""
-
-
-class Edits:
     def __init__(self, vocab_size: int) -> None:
         self.errors: dict[int, str] = {}  # by draw; it counts only if the drafts before it are accepted
         self._vocab_size = vocab_size
-        self._places: list[NDArray[np.int64]] = []
-        self._terms: list[NDArray[np.float32]] = []
         self._forbidden: dict[int, set[int]] = {}
         self._allowed: dict[int, NDArray[np.uint8]] = {}
-
-    def adjust(self, draw: int, token_ids: NDArray[np.int64], terms: NDArray[np.float32]) -> None:
-        """Once a draw, with distinct tokens. `terms` is `[tokens, 3]`: add, shrink by a factor, subtract."""
-        self._places.append(token_ids + draw * self._vocab_size)
-        self._terms.append(terms.copy())
 
     def forbid(self, draw: int, token_ids: list[int]) -> None:
         self._forbidden.setdefault(draw, set()).update(token_ids)
@@ -47,19 +33,14 @@ class Edits:
         return token not in self._forbidden.get(draw, ()) and (bits is None or bool(bits[token // 8] >> token % 8 & 1))
 
     def apply(self, logits: Tensor) -> None:
-        self._spare_hopeless_draws()
-        flat, device = logits.view(-1), logits.device
-        if self._places:
-            places = upload(np.concatenate(self._places), device)
-            bias, factor, penalty = upload(np.concatenate(self._terms), device).unbind(1)
-            biased = flat[places] + bias
-            flat[places] = torch.where(biased > 0, biased / factor, biased * factor) - penalty
+        self._fail_empty_draws()
         if forbidden := [draw * self._vocab_size + token for draw, ids in self._forbidden.items() for token in ids]:
-            flat.index_fill_(0, upload(np.array(forbidden), device), -torch.inf)
+            logits.view(-1).index_fill_(0, upload(np.array(forbidden), logits.device), -torch.inf)
         if self._allowed:
             (mask_on_host if logits.is_cpu else mask_on_device)(logits, self._allowed)
 
-    def _spare_hopeless_draws(self) -> None:
+    def _fail_empty_draws(self) -> None:
+        """A draw with no token left gets an error and keeps its logits, since a row of -inf would sample as NaN."""
         for draw in self._forbidden.keys() | self._allowed.keys():
             if not self._allows_a_token(draw):
                 self.errors.setdefault(draw, "no token is left to draw: the request's constraints rule out all of them")

@@ -1,0 +1,68 @@
+"""What a forward pass is given, whichever sequences come and go."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from tailrace.engine.executor import block_table
+from tailrace.engine.executor.block_table import BlockTable, DeviceBlockTable
+from tailrace.engine.executor.input_batch import InputBatch
+from tailrace.engine.executor.input_buffers import InputBuffers
+from tests.engine.executor.rig import REQUESTS, Engine, new_sequence
+from tests.engine.executor.test_executor import expected, pad
+
+CPU = torch.device("cpu")
+
+
+def test_the_device_table_follows_any_changes_of_blocks_slots_and_rows():
+    chance, source, blocks = random.Random(0), BlockTable(5, 300), [[] for _ in range(5)]
+    table = DeviceBlockTable(source, 5, CPU)
+    for step in range(300):
+        if chance.random() < 0.3:
+            source.clear(slot := chance.randrange(5))
+            blocks[slot] = []
+        source.append(slot := chance.randrange(5), [step])
+        blocks[slot].append(step)
+        if step % 3 == 0:
+            slots = np.array(chance.sample(range(5), chance.randint(1, 5)))
+        table.update(slots)
+        for row, slot in enumerate(slots):
+            assert table.tensor[row, : len(blocks[slot])].tolist() == blocks[slot]
+
+
+def test_only_a_new_block_is_sent_to_the_device(monkeypatch):
+    source, slots, sent = BlockTable(2, 100), np.array([1, 0]), []
+    table = DeviceBlockTable(source, 2, CPU)
+    source.append(0, list(range(99)))
+    table.update(slots)
+    monkeypatch.setattr(block_table, "upload", lambda array, _: sent.append(array.tolist()) or torch.from_numpy(array))
+    table.update(slots)
+    source.append(0, [7])
+    table.update(slots)
+    assert sent == [[199], [7]]
+
+
+def test_a_padded_pass_keeps_each_row_one_sequence_and_writes_its_padding_to_the_spare_block():
+    batch = InputBatch(2, 32)
+    for index, prompt in enumerate([[3, 4, 5], [6]]):
+        batch.block_table.append(batch.add(new_sequence(index, prompt, [], {})), [index + 1])
+    rows = batch.next_rows([0, 1], [3, 1])
+    rows.add_drafts(1, [7, 8])
+    buffers = InputBuffers(8, 8, DeviceBlockTable(batch.block_table, 8, CPU), spare_block=9)
+    buffers.load(rows)
+    paged = buffers.paged_batch(8)
+    assert buffers.token_ids.tolist() == [3, 4, 5, 6, 7, 8, 0, 0]
+    assert paged.query_starts.tolist() == [0, 3, 6, 7, 8, 8, 8, 8, 8]
+    assert paged.context_lengths.tolist()[:4] == [3, 3, 1, 1]
+    assert paged.slots.tolist() == [16, 17, 18, 32, 33, 34, 144, 144]
+
+
+@pytest.mark.parametrize("max_num_seqs", [1, 3])
+def test_a_slot_that_is_reused_while_its_last_step_is_in_flight_keeps_nothing_of_it(max_num_seqs):
+    engine = Engine(prepare=pad, max_num_seqs=max_num_seqs, async_scheduling=True)
+    stops_early = ([5], {"logit_bias": {9: 50.0}, "presence_penalty": 1.0, "stop_token_ids": [9]})
+    outputs = engine.together([each for request in REQUESTS for each in (stops_early, request)])
+    assert outputs[1::2] == expected()
+    assert all(output.token_ids == [9] for [output] in outputs[::2])
