@@ -13,7 +13,8 @@ from pathlib import Path
 import torch
 from huggingface_hub import snapshot_download
 
-from tailrace.engine.kernels import TOKENS_PER_BLOCK, Backend, PagedBatch, select_backend
+from tailrace.engine.kernels import TOKENS_PER_BLOCK, Backend, PagedBatch, batches, select_backend
+from tailrace.engine.kernels.caches import BlockCache
 from tailrace.engine.models import Model, SingleRank, load_model
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -44,12 +45,8 @@ def model_folder(model: str) -> Path:
 def paged_batch(sequences: int, new_tokens: int, context: int) -> PagedBatch:
     """Sequences of one length, whose blocks lie end to end."""
     blocks = -(-context // TOKENS_PER_BLOCK)
-    tables = torch.arange(sequences * blocks, dtype=torch.int32).view(sequences, blocks)
-    positions = torch.arange(context - new_tokens, context, dtype=torch.int32)
-    slots = tables[:, :1] * TOKENS_PER_BLOCK + positions
-    starts = torch.arange(sequences + 1, dtype=torch.int32) * new_tokens
-    lengths = torch.full((sequences,), context, dtype=torch.int32)
-    return PagedBatch(positions.repeat(sequences), slots.flatten(), starts, lengths, tables, new_tokens)
+    tables = [range(start, start + blocks) for start in range(0, sequences * blocks, blocks)]
+    return batches.paged_batch([range(context - new_tokens, context)] * sequences, tables)
 
 
 def median_ms(action: Callable[[], object], seconds: float) -> float:
@@ -64,13 +61,14 @@ def median_ms(action: Callable[[], object], seconds: float) -> float:
 
 def make_step(model: Model, shape: Shape) -> Callable[[], torch.Tensor]:
     batch = paged_batch(shape.sequences, shape.new_tokens, shape.context)
-    blocks = batch.block_tables.flatten()
+    blocks = batch.block_tables[0].flatten()
     caches = model.new_caches(len(blocks))
-    contents = torch.randn(caches[0].read_blocks(blocks, 0).shape)
     for cache in caches:  # pages never written would all be the system's one page of zeros, and always in the cache
+        assert isinstance(cache, BlockCache)
+        contents = torch.randn(cache.read_blocks(blocks, 0).shape)
         for kv_head in range(len(model.kv_heads)):
             cache.write_blocks(blocks, kv_head, contents)
-    token_ids = torch.randint(model.vocab_size, batch.slots.shape)
+    token_ids = torch.randint(model.vocab_size, batch.positions.shape)
 
     def step() -> torch.Tensor:
         hidden = model.forward(model.embed(token_ids), batch, caches)

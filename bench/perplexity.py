@@ -28,7 +28,7 @@ def logprobs(folder: Path, backend: Backend, windows: torch.Tensor) -> torch.Ten
     """Of every token but each window's first."""
     model = load_model(folder, backend, SingleRank(), max_model_len=WINDOW)
     batch = paged_batch(1, WINDOW, WINDOW)
-    caches = model.new_caches(batch.block_tables.numel())
+    caches = model.new_caches(batch.block_tables[0].numel())
     scores = []
     for token_ids in windows:
         logits = model.logits(model.forward(model.embed(token_ids), batch, caches)[:-1])

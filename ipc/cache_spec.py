@@ -1,4 +1,4 @@
-"""What a layer caches for each token, as plain data. A spec covers all ranks, so every rank declares the same ones."""
+"""What a layer caches, as plain data. A spec covers all ranks, so every rank declares the same ones."""
 
 from msgspec import Struct
 
@@ -18,4 +18,16 @@ class Window(_KeysAndValues, frozen=True):
     window: int
 
 
-CacheSpec = Full | Window
+class Latent(Struct, frozen=True, tag=True):
+    """One vector for each token, whole on every rank. A token attends to every token before it."""
+
+    size: int
+
+
+class State(Struct, frozen=True, tag=True):
+    """All that a recurrent layer knows of a sequence, the history of its convolution included."""
+
+    sizes: tuple[int, ...]  # float32 values, by rank
+
+
+CacheSpec = Full | Window | Latent | State

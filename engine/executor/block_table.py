@@ -3,8 +3,9 @@
 import numpy as np
 import torch
 
-from tailrace.engine.executor.device_copy import Indices, upload, zeros
+from tailrace.engine.executor.device_copy import Indices, upload
 from tailrace.engine.kernels import TOKENS_PER_BLOCK
+from tailrace.engine.kernels.memory import zeros
 
 
 def ragged_range(starts: Indices, lengths: Indices) -> Indices:

@@ -8,17 +8,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tailrace.engine.kernels.memory import lazy_zeros
-
 Indices = NDArray[np.int64]
 
-_CPU = torch.device("cpu")
 _ALIGNMENT = 4  # elements, which are 16 bytes: Triton compiles a slower kernel for any other pointer
-
-
-def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device = _CPU) -> Tensor:
-    """On the host, only the pages that are written take memory, so a table can be sized for the worst case."""
-    return lazy_zeros(shape, dtype) if device.type == "cpu" else torch.zeros(shape, dtype=dtype, device=device)
 
 
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:

@@ -13,7 +13,8 @@ import torch
 from numpy.typing import NDArray
 
 from tailrace.engine.executor.block_table import BlockTable, ragged_range
-from tailrace.engine.executor.device_copy import Indices, zeros
+from tailrace.engine.executor.device_copy import Indices
+from tailrace.engine.kernels.memory import zeros
 from tailrace.ipc.plans import NewSequence, blocks_for
 
 

@@ -7,6 +7,7 @@ from tailrace.engine.executor.block_table import DeviceBlockTable
 from tailrace.engine.executor.device_copy import Staging
 from tailrace.engine.executor.input_batch import Rows
 from tailrace.engine.kernels import TOKENS_PER_BLOCK, PagedBatch
+from tailrace.engine.kernels.memory import zeros
 
 
 class InputBuffers:
@@ -23,12 +24,15 @@ class InputBuffers:
         self._staging = Staging([(length, torch.int32) for length in lengths], table.tensor.device)
         self.token_ids = self._staging.tensors[0]
         self._block_tables = table.tensor[:num_sequences]
+        self._no_states = zeros((max(self.shape),), torch.int32, table.tensor.device)
         self._pad(0, 0)
         self._staging.upload()
 
     def paged_batch(self, max_query_length: int) -> PagedBatch:
         _, positions, slot_mapping, query_starts, context_lengths = self._staging.tensors
-        return PagedBatch(positions, slot_mapping, query_starts, context_lengths, self._block_tables, max_query_length)
+        states = self._no_states[: self.shape[1]], self._no_states[: self.shape[0]]
+        tables = (self._block_tables,)
+        return PagedBatch(positions, (slot_mapping,), query_starts, context_lengths, tables, *states, max_query_length)
 
     def load(self, rows: Rows, max_token_id: int | None = None) -> None:
         token_ids, positions, slot_mapping, query_starts, context_lengths = self._staging.arrays

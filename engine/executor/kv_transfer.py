@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tailrace.engine.executor.model_runner import ModelRunner
+from tailrace.engine.kernels.caches import BlockCache
 from tailrace.ipc.kv_transfer import FromKvTransfer, Piece, RankDone, ReadBlocks, ToRank, WritePiece
 
 _DTYPES = {str(dtype): dtype for dtype in (torch.bfloat16, torch.float16, torch.float32)}
@@ -19,6 +20,7 @@ class KvTransferWorker:
 
     def __init__(self, runner: ModelRunner, incarnation: int, send: Callable[[object], object]) -> None:
         self._runner = runner
+        self._caches = [cache for cache in runner.caches if isinstance(cache, BlockCache)]
         self._send = lambda message: send(FromKvTransfer(incarnation, message))
         self._written: defaultdict[int, set[tuple[int, int]]] = defaultdict(set)
         self._block_shapes: dict[int, list[int]] = {}
@@ -29,13 +31,13 @@ class KvTransferWorker:
         elif isinstance(message, WritePiece):
             self._write(message)
         else:
-            num_pieces = len(self._runner.caches) * len(self._runner.model.kv_heads)
+            num_pieces = len(self._caches) * len(self._runner.model.kv_heads)
             has_all = len(self._written.pop(message.transfer_id, ())) == num_pieces
             self._send(RankDone(message.transfer_id, has_all))
 
     def _read(self, message: ReadBlocks) -> None:
         blocks = self._indices(message.blocks)
-        for layer, cache in enumerate(self._runner.caches):
+        for layer, cache in enumerate(self._caches):
             for local_head, kv_head in enumerate(self._runner.model.kv_heads):
                 contents = cache.read_blocks(blocks, local_head).cpu().contiguous()
                 data = contents.view(torch.uint8).numpy().reshape(-1).data
@@ -44,7 +46,7 @@ class KvTransferWorker:
 
     def _write(self, message: WritePiece) -> None:
         piece, heads = message.piece, self._runner.model.kv_heads
-        if piece.kv_head not in heads or piece.layer not in range(len(self._runner.caches)):
+        if piece.kv_head not in heads or piece.layer not in range(len(self._caches)):
             return
         shape, dtype = [len(message.blocks), *self._block_shape(piece.layer)], _DTYPES.get(piece.dtype)
         if dtype is None or piece.shape != shape or len(piece.data) != math.prod(shape) * dtype.itemsize:
@@ -52,14 +54,12 @@ class KvTransferWorker:
         with warnings.catch_warnings(action="ignore"):  # torch warns of a read-only buffer, which is only read here
             # The copy aligns the bytes, which may begin anywhere in their message.
             contents = torch.frombuffer(piece.data, dtype=torch.uint8).clone().view(dtype).view(shape)
-        self._runner.caches[piece.layer].write_blocks(
-            self._indices(message.blocks), heads.index(piece.kv_head), contents
-        )
+        self._caches[piece.layer].write_blocks(self._indices(message.blocks), heads.index(piece.kv_head), contents)
         self._written[message.transfer_id].add((piece.layer, piece.kv_head))
 
     def _block_shape(self, layer: int) -> list[int]:
         if layer not in self._block_shapes:
-            self._block_shapes[layer] = list(self._runner.caches[layer].read_blocks(self._indices([0]), 0).shape[1:])
+            self._block_shapes[layer] = list(self._caches[layer].read_blocks(self._indices([0]), 0).shape[1:])
         return self._block_shapes[layer]
 
     def _indices(self, blocks: list[int]) -> Tensor:

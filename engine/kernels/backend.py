@@ -12,6 +12,9 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from tailrace.engine.kernels.caches import BlockCache, LatentCache, StateCache
+from tailrace.engine.kernels.caches import LayerCache as LayerCache
+from tailrace.engine.kernels.memory import zeros
 from tailrace.ipc.settings import TOKENS_PER_BLOCK as TOKENS_PER_BLOCK
 
 
@@ -20,14 +23,23 @@ class PagedBatch:
     """Where one step's tokens stand. Every tensor is contiguous int32, on the back end's device.
 
     Sequence `s` owns rows `query_starts[s]:query_starts[s + 1]` (possibly none), which are the last of its
-    `context_lengths[s]` tokens. Its token `t` is cached in block `block_tables[s, t // TOKENS_PER_BLOCK]`.
+    `context_lengths[s]` tokens. A layer of group `g` caches its token `t` in block
+    `block_tables[g][s, t // TOKENS_PER_BLOCK]`. Entries past the context may be anything. Those wholly behind the
+    window of the sequence's first row are inside the cache, but are no longer its own, and must not count.
+
+    A recurrent layer starts each sequence from the state in slot `state_sources[s]`, and writes the state after a
+    token to that token's slot in `state_targets`. Slot 0 holds zeros: as a source it starts a new sequence, and as a
+    target it means that nothing is written. Sequences may share a source. A target appears once in a step, and may be
+    its own sequence's source, but never another's.
     """
 
     positions: Tensor  # [tokens]: the row of the rotary table
-    slots: Tensor  # [tokens]: block * TOKENS_PER_BLOCK + offset, where the token's key and value are written
+    slots: tuple[Tensor, ...]  # by group, [tokens]: block * TOKENS_PER_BLOCK + offset, where the token is cached
     query_starts: Tensor  # [sequences + 1]: from 0 to the number of tokens
     context_lengths: Tensor  # [sequences]: this step's tokens included
-    block_tables: Tensor  # [sequences, blocks]: entries past a sequence's context are ignored
+    block_tables: tuple[Tensor, ...]  # by group, [sequences, blocks]
+    state_sources: Tensor  # [sequences]
+    state_targets: Tensor  # [tokens]
     max_query_length: int
 
 
@@ -74,18 +86,6 @@ class Experts:
 
     gate_up: list[Matrix]
     down: list[Matrix]
-
-
-class LayerCache(ABC):
-    """One layer's keys and values, in blocks of `TOKENS_PER_BLOCK` tokens."""
-
-    @abstractmethod
-    def read_blocks(self, blocks: Tensor, kv_head: int) -> Tensor:
-        """One head of the given blocks, as `[blocks, 2 (key, value), TOKENS_PER_BLOCK, head_dim]`."""
-
-    @abstractmethod
-    def write_blocks(self, blocks: Tensor, kv_head: int, contents: Tensor) -> None:
-        """The inverse of `read_blocks`. `contents` may have any floating dtype and be on any device."""
 
 
 Forward = Callable[[Tensor, PagedBatch, list[LayerCache]], Tensor]
@@ -152,12 +152,22 @@ class Backend(ABC):
         """Add `x` to `residual` in place, and return the sum's `rms_norm`."""
 
     @abstractmethod
-    def new_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> LayerCache:
+    def new_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> BlockCache:
         """A cache of zeros. On a CPU, a block takes memory only once it is written."""
 
     def cache_bytes_per_token(self, num_kv_heads: int, head_dim: int) -> int:
         """For one layer."""
         return 2 * num_kv_heads * head_dim * self.cache_dtype.itemsize
+
+    def new_latent_cache(self, num_blocks: int, size: int) -> BlockCache:
+        return LatentCache(zeros((num_blocks, TOKENS_PER_BLOCK, size), self.cache_dtype, self.device))
+
+    def latent_bytes_per_token(self, size: int) -> int:
+        """For one layer."""
+        return size * self.cache_dtype.itemsize
+
+    def new_state_cache(self, num_slots: int, size: int) -> StateCache:
+        return StateCache(zeros((num_slots, size), torch.float32, self.device))
 
     @abstractmethod
     def attention(self, qkv: Tensor, spec: AttentionSpec, cache: LayerCache, batch: PagedBatch) -> Tensor:

@@ -23,6 +23,13 @@ def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype, huge_pages: bool = Fa
     return torch.frombuffer(pages, dtype=dtype).view(shape)
 
 
+def zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | None = None) -> Tensor:
+    """On the host, only the pages that are written take memory, so a table can be sized for the worst case."""
+    if device is None or device.type == "cpu":
+        return lazy_zeros(shape, dtype)
+    return torch.zeros(shape, dtype=dtype, device=device)
+
+
 class HugePageArena:
     """Lays weights end to end on huge pages: a step reads them all, and small pages would slow it with TLB misses."""
 

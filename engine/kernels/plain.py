@@ -19,7 +19,8 @@ from tailrace.engine.kernels.backend import (
     PagedBatch,
     ReadExpert,
 )
-from tailrace.engine.kernels.memory import lazy_zeros
+from tailrace.engine.kernels.caches import BlockCache
+from tailrace.engine.kernels.memory import zeros
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,8 +29,8 @@ class PlainMatrix(Matrix):
     bias: Tensor | None
 
 
-@dataclass(frozen=True)
-class PlainCache(LayerCache):
+@dataclass(eq=False)
+class PlainCache(BlockCache):
     keys: Tensor  # [blocks, kv_heads, TOKENS_PER_BLOCK, head_dim]
     values: Tensor
 
@@ -90,11 +91,9 @@ class PlainBackend(Backend):
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         return self.rms_norm(residual.add_(x), weight, eps)
 
-    def new_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> LayerCache:
+    def new_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> BlockCache:
         shape = (2, num_blocks, num_kv_heads, TOKENS_PER_BLOCK, head_dim)
-        if self.device.type == "cpu":
-            return PlainCache(*lazy_zeros(shape, self.cache_dtype))
-        return PlainCache(*torch.zeros(shape, dtype=self.cache_dtype, device=self.device))
+        return PlainCache(*zeros(shape, self.cache_dtype, self.device))
 
     def attention(self, qkv: Tensor, spec: AttentionSpec, cache: LayerCache, batch: PagedBatch) -> Tensor:
         assert isinstance(cache, PlainCache)
@@ -107,7 +106,8 @@ class PlainBackend(Backend):
             angles = spec.rotary[batch.positions]
             queries, keys = rotate(queries, angles), rotate(keys, angles)
 
-        blocks, offsets = batch.slots // TOKENS_PER_BLOCK, batch.slots % TOKENS_PER_BLOCK
+        slots, tables = batch.slots[cache.group], batch.block_tables[cache.group]
+        blocks, offsets = slots // TOKENS_PER_BLOCK, slots % TOKENS_PER_BLOCK
         cache.keys[blocks, :, offsets] = keys.to(cache.keys.dtype)
         cache.values[blocks, :, offsets] = values.to(cache.values.dtype)
 
@@ -116,7 +116,7 @@ class PlainBackend(Backend):
         for sequence, context_length in enumerate(batch.context_lengths.tolist()):
             rows = slice(starts[sequence], starts[sequence + 1])
             if rows.start < rows.stop:
-                output[rows] = _attend(queries[rows], spec, cache, batch.block_tables[sequence], context_length)
+                output[rows] = _attend(queries[rows], spec, cache, tables[sequence], context_length)
         return output.flatten(1)
 
     def log_softmax(self, logits: Tensor) -> Tensor:
@@ -156,12 +156,14 @@ def rotate(heads: Tensor, angles: Tensor) -> Tensor:
 
 def _attend(queries: Tensor, spec: AttentionSpec, cache: PlainCache, table: Tensor, context_length: int) -> Tensor:
     """One sequence, whose `[tokens, heads, head_dim]` queries are the last of its context."""
-    blocks = table[: -(-context_length // TOKENS_PER_BLOCK)]
+    oldest = max(context_length - len(queries) + 1 - (spec.window or context_length), 0)
+    blocks = table[oldest // TOKENS_PER_BLOCK : -(-context_length // TOKENS_PER_BLOCK)]
+    seen = slice(oldest % TOKENS_PER_BLOCK, oldest % TOKENS_PER_BLOCK + context_length - oldest)
     keys, values = (
-        stored[blocks].transpose(0, 1).flatten(1, 2)[list(spec.kv_head_of), :context_length].to(queries.dtype)
+        stored[blocks].transpose(0, 1).flatten(1, 2)[list(spec.kv_head_of), seen].to(queries.dtype)
         for stored in (cache.keys, cache.values)
-    )  # each [heads, context, head_dim]
-    tokens = torch.arange(context_length, device=queries.device)
+    )  # each [heads, tokens seen, head_dim]
+    tokens = torch.arange(oldest, context_length, device=queries.device)
     age = tokens[-len(queries) :, None] - tokens
     visible = (age >= 0) & (age < (spec.window or context_length))
     attended = functional.scaled_dot_product_attention(

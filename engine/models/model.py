@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tailrace.engine.distributed.group import RankGroup
 from tailrace.engine.kernels.backend import Backend, LayerCache, PagedBatch
-from tailrace.ipc.cache_spec import CacheSpec
+from tailrace.ipc.cache_spec import CacheSpec, Full, Latent, State, Window
 from tailrace.ipc.generation import Image
 
 
@@ -22,22 +22,34 @@ class Model(ABC):
     cache_specs: list[CacheSpec]  # one for each layer that has a cache, in order
     is_capturable: bool  # no host wait or data-dependent shape of its own, so it may go in a CUDA graph
 
-    def new_caches(self, num_blocks: int) -> list[LayerCache]:
-        """One for each of `cache_specs`."""
-        return [self.backend.new_cache(num_blocks, *_cache_shape(spec, self.group.rank)) for spec in self.cache_specs]
+    def new_caches(self, num_blocks: int, num_state_slots: int = 1) -> list[LayerCache]:
+        """One for each of `cache_specs`, all in group 0. Slot 0 counts among the state slots."""
+        return [self._new_cache(spec, num_blocks, num_state_slots) for spec in self.cache_specs]
+
+    def _new_cache(self, spec: CacheSpec, num_blocks: int, num_state_slots: int) -> LayerCache:
+        if isinstance(spec, State):
+            return self.backend.new_state_cache(num_state_slots, spec.sizes[self.group.rank])
+        if isinstance(spec, Latent):
+            return self.backend.new_latent_cache(num_blocks, spec.size)
+        return self.backend.new_cache(num_blocks, *_cache_shape(spec, self.group.rank))
 
     @cached_property
     def cache_bytes_per_token(self) -> int:
         """The largest over the ranks, so that all of them size their caches alike."""
-        return max(
-            sum(self.backend.cache_bytes_per_token(*_cache_shape(spec, rank)) for spec in self.cache_specs)
+        latents = sum(self.backend.latent_bytes_per_token(s.size) for s in self.cache_specs if isinstance(s, Latent))
+        return latents + max(
+            sum(self.backend.cache_bytes_per_token(*_cache_shape(spec, rank)) for spec in self._kv_specs)
             for rank in range(self.group.size)
         )
+
+    @property
+    def _kv_specs(self) -> list[Full | Window]:
+        return [spec for spec in self.cache_specs if isinstance(spec, Full | Window)]
 
     @cached_property
     def kv_heads(self) -> range:
         """Those that this rank holds in every layer. Neighbouring ranks may hold the same one."""
-        first, *others = {spec.kv_heads for spec in self.cache_specs}
+        first, *others = {spec.kv_heads for spec in self._kv_specs}
         if others:
             raise ValueError("this model's layers differ in their KV heads")
         return range(*first[self.group.rank])
@@ -45,7 +57,7 @@ class Model(ABC):
     @cached_property
     def num_kv_heads(self) -> int:
         """Of the whole model."""
-        return max(stop for spec in self.cache_specs for _, stop in spec.kv_heads)
+        return max(stop for spec in self._kv_specs for _, stop in spec.kv_heads)
 
     @abstractmethod
     def embed(self, token_ids: Tensor) -> Tensor:
@@ -68,6 +80,6 @@ class Model(ABC):
         raise ValueError("this model does not take images")
 
 
-def _cache_shape(spec: CacheSpec, rank: int) -> tuple[int, int]:
+def _cache_shape(spec: Full | Window, rank: int) -> tuple[int, int]:
     """The number and the size of a rank's KV heads."""
     return len(range(*spec.kv_heads[rank])), spec.head_dim

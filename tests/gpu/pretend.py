@@ -48,7 +48,7 @@ class Kernels(PlainBackend):
     def attention(self, qkv, spec, cache, batch):
         """As one launch, which reads the lengths on the device."""
         attend = partial(super().attention, qkv, spec, cache, batch)
-        columns = batch.positions, batch.slots, batch.query_starts, batch.context_lengths, batch.block_tables
+        columns = batch.positions, *batch.slots, batch.query_starts, batch.context_lengths, *batch.block_tables
         return handle_torch_function(lambda *_: attend(), [qkv], qkv, spec.rotary, cache.keys, *columns)
 
 

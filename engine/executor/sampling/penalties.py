@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from tailrace.engine.executor.device_copy import Indices, upload, zeros
+from tailrace.engine.executor.device_copy import Indices, upload
 from tailrace.engine.executor.input_batch import Rows
+from tailrace.engine.kernels.memory import zeros
 from tailrace.ipc.plans import NewSequence
 
 _HUGE = 1e15  # decides any draw, and its square still fits a float32

@@ -26,6 +26,7 @@ from tailrace.engine.kernels.backend import (
     ReadExpert,
     Results,
 )
+from tailrace.engine.kernels.caches import BlockCache
 from tailrace.engine.kernels.cpu.cache import STRIP, CpuCache, padded_head_dim
 from tailrace.engine.kernels.cpu.levels import load_level
 from tailrace.engine.kernels.cpu.tape import MAX_TAPED_TOKENS, Buffers, Tape, TapeError
@@ -75,7 +76,7 @@ class CpuBackend(Backend):
         self._pool = native.new_pool(num_threads)
         self._arena = HugePageArena()
         self._spec_records: dict[AttentionSpec, tuple[bytes, Tensor]] = {}
-        self._last_batch: tuple[PagedBatch, bytes] | None = None
+        self._last_batch: tuple[PagedBatch, list[bytes]] | None = None
         self._buffers = Buffers()
         self._tape: Tape | None = None  # the one that is being made
 
@@ -166,7 +167,7 @@ class CpuBackend(Backend):
         arguments = _address(x, shape), update, _address(weight, (length,)), rows, length, eps
         return self._run(self._native.rms_norm, self._empty(rows, length), *arguments)
 
-    def new_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> LayerCache:
+    def new_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> BlockCache:
         return CpuCache(num_blocks, num_kv_heads, head_dim)
 
     def cache_bytes_per_token(self, num_kv_heads: int, head_dim: int) -> int:
@@ -179,34 +180,37 @@ class CpuBackend(Backend):
         if spec not in self._spec_records:
             with tape.paused() if tape else nullcontext():
                 self._spec_records[spec] = _spec_record(spec)
-        if tape:
-            if isinstance(batch, PagedBatch):
-                raise TapeError("a taped pass gave attention a batch other than its own")
-            tokens, batch_record = tape.num_tokens, cast(bytes, tape.batch_record)
-        else:
-            last = self._last_batch
-            if last is None or last[0] is not batch:  # every layer gets the same one
-                last = self._last_batch = batch, _batch_record(batch)
-            tokens, batch_record = batch.slots.shape[0], last[1]
+        tokens, batch_record = self._batch_record(batch, cache)
         width = spec.num_heads * spec.head_dim
         source = _address(qkv, (tokens, width + 2 * cache.num_kv_heads * spec.head_dim))
         records = self._spec_records[spec][0], cache.record, batch_record
         return self._run(self._native.attention, self._empty(tokens, width), *records, source)
 
+    def _batch_record(self, batch: PagedBatch, cache: LayerCache) -> tuple[int, bytes]:
+        """The number of tokens, and the batch as this layer's kernels read it. On a tape, it follows each run."""
+        if tape := self._recording():
+            if isinstance(batch, PagedBatch):
+                raise TapeError("a taped pass gave a kernel a batch other than its own")
+            return tape.num_tokens, cast(bytes, tape.batch_records[cache.group])
+        last = self._last_batch
+        if last is None or last[0] is not batch:  # every layer gets the same one
+            last = self._last_batch = batch, _batch_records(batch)
+        return batch.positions.shape[0], last[1][cache.group]
+
     def taped(self, forward: Forward) -> Forward:
         tapes: dict[tuple[int, ...], Tape] = {}
 
         def run_or_record(hidden: Tensor, batch: PagedBatch, caches: list[LayerCache]) -> Tensor:
-            tokens = batch.slots.shape[0]
+            tokens = batch.positions.shape[0]
             if tokens > MAX_TAPED_TOKENS:
                 return forward(hidden, batch, caches)
             if hidden.shape[0] != tokens:
                 raise ValueError(f"expected a row for each of the batch's {tokens} tokens, not {hidden.shape[0]}")
             if (tape := tapes.get(hidden.shape)) and tape.caches == caches:
-                return tape.run(hidden, batch, _batch_record(batch))
+                return tape.run(hidden, batch, _batch_records(batch))
             self._tape = tape = Tape(self._buffers, tokens, caches)
             try:
-                result = tape.record(forward, hidden, batch, _batch_record(batch))
+                result = tape.record(forward, hidden, batch, _batch_records(batch))
             finally:
                 self._tape = None
             tapes[hidden.shape] = tape
@@ -256,14 +260,15 @@ def _spec_record(spec: AttentionSpec) -> tuple[bytes, Tensor]:
     return record, first_heads
 
 
-def _batch_record(batch: PagedBatch) -> bytes:
-    """A `Batch` of csrc/attention.h."""
-    tokens, (sequences, table_width) = batch.slots.shape[0], batch.block_tables.shape
-    addresses = (
-        _address(batch.positions, (tokens,), int32),
-        _address(batch.slots, (tokens,), int32),
-        _address(batch.query_starts, (sequences + 1,), int32),
-        _address(batch.context_lengths, (sequences,), int32),
-        _address(batch.block_tables, (sequences, table_width), int32),
-    )
-    return struct.pack("5P3q", *addresses, tokens, sequences, table_width)
+def _batch_records(batch: PagedBatch) -> list[bytes]:
+    """For each group, a `Batch` of csrc/attention.h, followed by the addresses of the state's sources and targets."""
+    tokens, sequences = batch.positions.shape[0], batch.context_lengths.shape[0]
+    positions = _address(batch.positions, (tokens,), int32)
+    rows = _address(batch.query_starts, (sequences + 1,), int32), _address(batch.context_lengths, (sequences,), int32)
+    states = _address(batch.state_sources, (sequences,), int32), _address(batch.state_targets, (tokens,), int32)
+    records = []
+    for slots, tables in zip(batch.slots, batch.block_tables, strict=True):
+        width = tables.shape[1]
+        addresses = positions, _address(slots, (tokens,), int32), *rows, _address(tables, (sequences, width), int32)
+        records.append(struct.pack("5P3q2P", *addresses, tokens, sequences, width, *states))
+    return records

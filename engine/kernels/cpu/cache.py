@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tailrace.engine.kernels.backend import TOKENS_PER_BLOCK, LayerCache
+from tailrace.engine.kernels.backend import TOKENS_PER_BLOCK
+from tailrace.engine.kernels.caches import BlockCache
 from tailrace.engine.kernels.memory import lazy_zeros
 
 STRIP = 16
@@ -16,7 +17,7 @@ def padded_head_dim(head_dim: int) -> int:
     return head_dim + -head_dim % (2 * STRIP)
 
 
-class CpuCache(LayerCache):
+class CpuCache(BlockCache):
     """Keys and values in bfloat16, interleaved as the products of attention read them."""
 
     def __init__(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> None:

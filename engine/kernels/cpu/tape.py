@@ -65,12 +65,12 @@ class Tape(TorchFunctionMode):
         super().__init__()
         self.num_tokens, self.caches = num_tokens, list(caches)
         self.calls: list[Callable[[], object]] = []
-        self.batch_record = bytearray()  # recorded calls of attention point to it, and each run rewrites it
+        self.batch_records: list[bytearray] = []  # by group: recorded calls point to them, and each run rewrites them
         self.is_recording = False
         self._buffers = buffers
 
-    def record(self, forward: Forward, hidden: Tensor, batch: PagedBatch, batch_record: bytes) -> Tensor:
-        self._batch, self.batch_record[:] = batch, batch_record
+    def record(self, forward: Forward, hidden: Tensor, batch: PagedBatch, batch_records: list[bytes]) -> Tensor:
+        self._batch, self.batch_records = batch, list(map(bytearray, batch_records))
         hidden = self._buffers.lend(self.num_tokens, hidden.shape[1], torch.float32).copy_(hidden)
         self._hidden, self.is_recording = hidden.detach(), True
         try:
@@ -81,8 +81,10 @@ class Tape(TorchFunctionMode):
         self._result = result.detach()
         return result.clone()
 
-    def run(self, hidden: Tensor, batch: PagedBatch, batch_record: bytes) -> Tensor:
-        self._batch, self.batch_record[:] = batch, batch_record
+    def run(self, hidden: Tensor, batch: PagedBatch, batch_records: list[bytes]) -> Tensor:
+        self._batch = batch
+        for kept, record in zip(self.batch_records, batch_records, strict=True):
+            kept[:] = record
         self._hidden.copy_(hidden)
         for call in self.calls:
             call()

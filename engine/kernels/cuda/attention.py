@@ -29,7 +29,8 @@ def attend(
     queries: Tensor, spec: AttentionSpec, cache: PlainCache, batch: PagedBatch, num_multiprocessors: int
 ) -> Tensor:
     first_heads, group = _head_groups(spec.kv_head_of, queries.device)
-    (num_sequences, table_width), is_decode = batch.block_tables.shape, batch.max_query_length == 1
+    tables = batch.block_tables[cache.group]
+    (num_sequences, table_width), is_decode = tables.shape, batch.max_query_length == 1
     padded_dim = max(triton.next_power_of_2(spec.head_dim), _SMALLEST_DOT)
     # Hopper's fast products need 64 rows; float32 has none, and would run out of registers.
     num_rows = 64 if not is_decode and queries.element_size() == 2 and padded_dim <= 256 else _SMALLEST_DOT
@@ -53,7 +54,7 @@ def attend(
         first_heads,
         batch.query_starts,
         batch.context_lengths,
-        batch.block_tables,
+        tables,
         table_width,
         num_sequences,
         min(spec.window or _NO_WINDOW, _NO_WINDOW),

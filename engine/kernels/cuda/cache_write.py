@@ -21,7 +21,7 @@ def rotate_and_cache(qkv: Tensor, spec: AttentionSpec, cache: PlainCache, batch:
         cache.keys,
         cache.values,
         batch.positions,
-        batch.slots,
+        batch.slots[cache.group],
         spec.rotary,
         norm.query_weight if norm else None,
         norm.key_weight if norm else None,

@@ -5,12 +5,12 @@ It catches a broken compiler, driver or kernel. Its shapes are its own, not the 
 
 from collections.abc import Iterator
 from functools import partial
-from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from tailrace.engine.kernels.backend import TOKENS_PER_BLOCK, AttentionSpec, Backend, HeadNorm, PagedBatch
+from tailrace.engine.kernels.batches import paged_batch
 from tailrace.engine.kernels.plain import PlainBackend
 
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}  # of a row's length
@@ -64,20 +64,7 @@ def _attention(backend: Backend) -> Results:
 def _interleaved_batch(spans: list[range], device: torch.device) -> PagedBatch:
     width = max(span[-1] for span in spans) // TOKENS_PER_BLOCK + 1
     tables = [[block * len(spans) + sequence for block in range(width)] for sequence in range(len(spans))]
-    column = partial(torch.tensor, dtype=torch.int32, device=device)
-    slots = [
-        table[position // TOKENS_PER_BLOCK] * TOKENS_PER_BLOCK + position % TOKENS_PER_BLOCK
-        for span, table in zip(spans, tables, strict=True)
-        for position in span
-    ]
-    return PagedBatch(
-        positions=column([position for span in spans for position in span]),
-        slots=column(slots),
-        query_starts=column([0, *accumulate(map(len, spans))]),
-        context_lengths=column([span.stop for span in spans]),
-        block_tables=column(tables),
-        max_query_length=max(map(len, spans)),
-    )
+    return paged_batch(spans, tables, device=device)
 
 
 def _sampling(backend: Backend) -> Results:

@@ -15,6 +15,7 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from tailrace.engine.kernels.backend import TOKENS_PER_BLOCK, AttentionSpec, Backend, LayerCache, PagedBatch
+from tailrace.engine.kernels.caches import BlockCache
 
 PAGED, SURVEY = "tailrace", "tailrace_survey"
 UNSUPPORTED_OPTIONS = {
@@ -90,14 +91,17 @@ class Step:
 
 
 def _attend_capped(queries: Tensor, spec: AttentionSpec, cap: float, cache: LayerCache, batch: PagedBatch) -> Tensor:
+    assert isinstance(cache, BlockCache)
     starts, outputs = batch.query_starts.tolist(), []
     for sequence, length in enumerate(batch.context_lengths.tolist()):
         own = queries[:, starts[sequence] : starts[sequence + 1]].float().unflatten(0, (spec.num_kv_heads, -1))
-        blocks = batch.block_tables[sequence, : -(-length // TOKENS_PER_BLOCK)].long()
+        oldest = max(length - own.shape[2] + 1 - (spec.window or length), 0)
+        first, skipped = divmod(oldest, TOKENS_PER_BLOCK)
+        blocks = batch.block_tables[cache.group][sequence, first : -(-length // TOKENS_PER_BLOCK)].long()
         stored = torch.stack([cache.read_blocks(blocks, head) for head in range(spec.num_kv_heads)]).float()
-        keys, values = (part.flatten(1, 2)[:, None, :length] for part in stored.unbind(2))
-        tokens = torch.arange(length, device=queries.device)
-        age = tokens[length - own.shape[2] :, None] - tokens
+        keys, values = (part.flatten(1, 2)[:, None, skipped : skipped + length - oldest] for part in stored.unbind(2))
+        tokens = torch.arange(oldest, length, device=queries.device)
+        age = tokens[length - own.shape[2] - oldest :, None] - tokens
         scores = cap * torch.tanh(own @ keys.mT * (spec.scale / cap))
         scores.masked_fill_((age < 0) | (age >= (spec.window or length)), -torch.inf)
         outputs.append((scores.softmax(-1) @ values).flatten(0, 1).transpose(0, 1))

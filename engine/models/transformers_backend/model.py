@@ -1,13 +1,13 @@
 """A transformers model behind our interface. It is served only if, paged, it gives the logits that it gives whole."""
 
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tailrace.engine.distributed.group import SingleRank
-from tailrace.engine.kernels.backend import TOKENS_PER_BLOCK, Backend, LayerCache, PagedBatch
+from tailrace.engine.kernels.backend import Backend, LayerCache, PagedBatch
+from tailrace.engine.kernels.batches import paged_batch
 from tailrace.engine.models.model import Model
 from tailrace.engine.models.transformers_backend.attention import PAGED, SURVEY, Step, Survey, handled_by
 from tailrace.ipc.cache_spec import Full, Window
@@ -67,21 +67,9 @@ class TransformersModel(Model):
         """Two copies of a sequence, side by side and in two chunks: any state outside attention shows up."""
         caches, middle = self.new_caches(2), len(token_ids) // 2
         for chunk in filter(None, (range(middle), range(middle, len(token_ids)))):
-            batch, own = _batch_of_two(chunk, token_ids.device), slice(chunk.start, chunk.stop)
+            batch = paged_batch([chunk, chunk], [[0], [1]], device=token_ids.device)
+            own = slice(chunk.start, chunk.stop)
             logits = self.logits(self.forward(self.embed(token_ids[own].repeat(2)), batch, caches))
             error = (logits - expected[own].repeat(2, 1)).std(-1).mean() / expected.std(-1).mean()
             if not error < TOLERANCE[self.backend.dtype]:
                 raise ValueError(f"on a paged cache its logits differ from its own by {error:.0%}")
-
-
-def _batch_of_two(chunk: range, device: torch.device) -> PagedBatch:
-    """The same positions of two sequences, in a block each."""
-    column = partial(torch.tensor, dtype=torch.int32, device=device)
-    return PagedBatch(
-        positions=column([*chunk, *chunk]),
-        slots=column([block * TOKENS_PER_BLOCK + position for block in (0, 1) for position in chunk]),
-        query_starts=column([0, len(chunk), 2 * len(chunk)]),
-        context_lengths=column([chunk.stop, chunk.stop]),
-        block_tables=column([[0], [1]]),
-        max_query_length=len(chunk),
-    )

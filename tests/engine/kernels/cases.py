@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from tailrace.engine.kernels import TOKENS_PER_BLOCK, AttentionSpec, HeadNorm, PagedBatch
+from tailrace.engine.kernels import TOKENS_PER_BLOCK, AttentionSpec, HeadNorm
+from tailrace.engine.kernels.batches import paged_batch
 from tailrace.engine.kernels.cpu.levels import runnable_levels
 from tailrace.engine.kernels.plain import PlainBackend
 
@@ -54,14 +55,8 @@ class Sequences:
         self.cache = backend.new_cache(num_blocks, spec.num_kv_heads, spec.head_dim)
 
     def batch(self, counts):
-        positions = [torch.arange(done, done + count) for done, count in zip(self.done, counts, strict=True)]
-        slots = [
-            table[at // TOKENS_PER_BLOCK] * TOKENS_PER_BLOCK + at % TOKENS_PER_BLOCK
-            for table, at in zip(self.tables, positions, strict=True)
-        ]
-        starts = ints([0, *counts]).cumsum(0).int()
-        lengths = ints(self.done) + ints(counts)
-        return PagedBatch(torch.cat(positions).int(), torch.cat(slots).int(), starts, lengths, self.tables, max(counts))
+        spans = [range(done, done + count) for done, count in zip(self.done, counts, strict=True)]
+        return paged_batch(spans, self.tables.tolist())
 
     def step(self, counts):
         """Run the next tokens of each sequence together; return each one's outputs."""

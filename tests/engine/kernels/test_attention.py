@@ -102,7 +102,8 @@ def test_blocks_move_between_caches(level, spec):
 )
 def test_an_index_out_of_range_is_refused(field, values, message):
     sequences = Sequences(CpuBackend("portable", 1), SPECS["grouped"], [2])
-    batch = dataclasses.replace(sequences.batch([2]), **{field: ints(values)})
+    column = (ints(values),) if field in ("slots", "block_tables") else ints(values)
+    batch = dataclasses.replace(sequences.batch([2]), **{field: column})
     with pytest.raises(IndexError, match=message):
         sequences.backend.attention(normal(2, 640), sequences.spec, sequences.cache, batch)
 

@@ -3,14 +3,14 @@
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from itertools import accumulate
 
 import torch
 import transformers
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 
-from tailrace.engine.kernels.backend import TOKENS_PER_BLOCK, PagedBatch
+from tailrace.engine.kernels.backend import TOKENS_PER_BLOCK
+from tailrace.engine.kernels.batches import paged_batch, states_in_place
 from tailrace.engine.kernels.plain import PlainBackend
 from tailrace.engine.models import SingleRank, load_model
 
@@ -80,29 +80,19 @@ def load(folder, backend=PLAIN, group=None, **options):
     return load_model(folder, backend, group or SingleRank(), **{"max_model_len": CONTEXT} | options)
 
 
-def paged_batch(spans, tables):
-    """`spans` holds the positions that each sequence runs in this step."""
-    slots = [
-        table[t // TOKENS_PER_BLOCK] * TOKENS_PER_BLOCK + t % TOKENS_PER_BLOCK
-        for span, table in zip(spans, tables, strict=True)
-        for t in span
-    ]
-    starts = [0, *accumulate(map(len, spans))]
-    columns = ([t for span in spans for t in span], slots, starts, [span.stop for span in spans], tables)
-    return PagedBatch(*(torch.tensor(column, dtype=torch.int32) for column in columns), max(map(len, spans)))
-
-
 @torch.inference_mode()
 def paged_logits(model, sequences=SEQUENCES, chunk=11, embeddings=None):
     """Every token's logits, with the sequences side by side in interleaved blocks, `chunk` tokens of each a step."""
     longest, count = max(map(len, sequences)), len(sequences)
     width = -(-longest // TOKENS_PER_BLOCK)
-    caches = model.new_caches(count * width)
+    caches = model.new_caches(count * width, 1 + count)
     embeddings = embeddings or [model.embed(torch.tensor(ids, dtype=torch.int32)) for ids in sequences]
     logits = [[] for _ in sequences]
     for start in range(0, longest, chunk):
         spans = {s: range(start, min(start + chunk, len(ids))) for s, ids in enumerate(sequences) if start < len(ids)}
-        batch = paged_batch(list(spans.values()), [[s + count * b for b in reversed(range(width))] for s in spans])
+        tables = [[s + count * b for b in reversed(range(width))] for s in spans]
+        sources, targets = states_in_place(list(spans.values()), [1 + s for s in spans])
+        batch = paged_batch(list(spans.values()), tables, state_sources=sources, state_targets=targets)
         hidden = model.forward(torch.cat([embeddings[s][start : start + chunk] for s in spans]), batch, caches)
         for s, rows in zip(spans, model.logits(hidden).split([len(span) for span in spans.values()]), strict=True):
             logits[s].append(rows)

@@ -5,8 +5,10 @@ import itertools
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 from tailrace.engine.kernels import TOKENS_PER_BLOCK, HeadNorm, PagedBatch
+from tailrace.engine.kernels.batches import paged_batch
 from tailrace.engine.kernels.plain import cut_logits
 from tests.engine.kernels.cases import TWIN, Sequences, attention_spec, ints, normal, relative_error
 
@@ -50,8 +52,7 @@ class OnDevice:
             rotary=None if spec.rotary is None else spec.rotary.to(device),
             head_norm=norm and HeadNorm(moved(backend, norm.query_weight), moved(backend, norm.key_weight), norm.eps),
         )
-        *columns, longest = dataclasses.astuple(batch)
-        batch = PagedBatch(*(column.to(device) for column in columns), longest)
+        batch = PagedBatch(*tree_map_only(torch.Tensor, lambda column: column.to(device), dataclasses.astuple(batch)))
         return backend.attention(moved(backend, qkv), spec, cache, batch).float().cpu()
 
 
@@ -116,9 +117,8 @@ class Arithmetic:
         ours, theirs = (Sequences(each, SPECS["grouped"], [68]) for each in (OnDevice(backend), TWIN))
         theirs.step([65])
         ours.cache.keys.copy_(theirs.cache.keys), ours.cache.values.copy_(theirs.cache.values)
-        whole = theirs.batch([3])
-        tables = torch.cat([whole.block_tables, ints([[2**30] * 9])], dim=1).repeat(3, 1)  # the rest is never followed
-        apart = PagedBatch(whole.positions, whole.slots, ints([0, 1, 2, 3]), whole.positions + 1, tables, 1)
+        table = theirs.tables[0].tolist() + [2**30] * 9  # the rest is never followed
+        apart = paged_batch([range(position, position + 1) for position in (65, 66, 67)], [table] * 3)
         found = ours.backend.attention(ours.qkv[0][65:], ours.spec, ours.cache, apart)
         assert_agrees(backend, found, theirs.step([3])[0])
 
