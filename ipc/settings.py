@@ -120,6 +120,9 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             lmi_variable="TENSOR_PARALLEL_DEGREE",
         ),
     ] = 1
+    enable_expert_parallel: Annotated[
+        bool, About("compute", "give each rank whole experts, instead of a slice of every one", short_flag="-ep")
+    ] = False
     num_threads: Annotated[
         Count | None, About("compute", "threads a rank (default: a share of the cores)", hosts="own")
     ] = None

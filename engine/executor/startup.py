@@ -123,6 +123,7 @@ def _load(
         max_model_len=start.model.max_model_len,
         dummy=start.settings.load_format == "dummy",
         trust_remote_code=start.settings.trust_remote_code,
+        expert_parallel=start.settings.enable_expert_parallel,
         on_progress=on_progress,
     )
 

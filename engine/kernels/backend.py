@@ -12,8 +12,10 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from tailrace.engine.kernels.activation import SILU, Activation
 from tailrace.engine.kernels.caches import BlockCache, LatentCache, StateCache
 from tailrace.engine.kernels.caches import LayerCache as LayerCache
+from tailrace.engine.kernels.experts import Experts, ExpertsSpec, ReadExpert, Routing
 from tailrace.engine.kernels.memory import zeros
 from tailrace.ipc.settings import TOKENS_PER_BLOCK as TOKENS_PER_BLOCK
 
@@ -80,16 +82,7 @@ class Matrix:
     __slots__ = ()
 
 
-@dataclass(frozen=True, slots=True)
-class Experts:
-    """Gated MLPs of one shape. The matrices of each list are the consecutive slices of one stacked tensor."""
-
-    gate_up: list[Matrix]
-    down: list[Matrix]
-
-
 Forward = Callable[[Tensor, PagedBatch, list[LayerCache]], Tensor]
-ReadExpert = Callable[[int], tuple[Tensor, Tensor, Tensor]]  # an expert's gate, up and down weights, by its number
 Results = TypeVar("Results", bound=Tensor | tuple[Tensor, ...])
 
 
@@ -100,6 +93,7 @@ class Backend(ABC):
     device: torch.device
     dtype: torch.dtype  # of activations and norm weights; packed weights may be narrower
     cache_dtype: torch.dtype
+    is_moe_capturable = False  # `moe` never makes the host wait for the device, so it may go in a CUDA graph
 
     @abstractmethod
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
@@ -115,8 +109,12 @@ class Backend(ABC):
         """Take a `[vocabulary, hidden]` weight for `embed`, `logits` or, when they are tied, both."""
         return self.pack(weight, bias)
 
+    def pack_router(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        """Take a weight for `route` or `linear` that is never quantized: a small error in it picks other experts."""
+        return self.pack(weight, bias)
+
     @abstractmethod
-    def pack_experts(self, count: int, width: int, hidden_size: int, read: ReadExpert) -> Experts:
+    def pack_experts(self, spec: ExpertsSpec, read: ReadExpert) -> Experts:
         """Take the weights of `moe`. They are read one expert at a time, so that no second stack is ever in memory."""
 
     @abstractmethod
@@ -132,15 +130,34 @@ class Backend(ABC):
         return self.linear(x, matrix).float()
 
     @abstractmethod
-    def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        """`silu(gate(x)) * up(x)`."""
+    def gated_linear(self, x: Tensor, matrix: Matrix, activation: Activation = SILU) -> Tensor:
+        """`activation.gated(gate(x), up(x))`, by a matrix from `pack_gated`."""
 
     @abstractmethod
-    def moe(self, x: Tensor, experts: Experts, chosen: Tensor, weights: Tensor) -> Tensor:
-        """For each row, the sum of its `chosen` experts' outputs, each times its weight.
+    def activated_linear(self, x: Tensor, matrix: Matrix, activation: Activation) -> Tensor:
+        """`activation(linear(x))`."""
 
-        Both are `[tokens, top_k]`: `chosen` int64, `weights` float32. A row's experts are added in float32, in the
-        order of their numbers, whatever else is in the batch.
+    @abstractmethod
+    def route(self, x: Tensor, router: Matrix, routing: Routing) -> tuple[Tensor, Tensor]:
+        """Each row's experts, best first, and their weights: `[tokens, top_k]` of int32 and of float32.
+
+        The logits are the product by a matrix from `pack_router`, and are never rounded below float32.
+        """
+
+    @abstractmethod
+    def moe(
+        self,
+        x: Tensor,
+        experts: Experts,
+        chosen: Tensor,
+        weights: Tensor,
+        shared: Tensor | None = None,
+        shared_gate: Tensor | None = None,
+    ) -> Tensor:
+        """For each row, the sum of those of its `chosen` experts that this rank holds, each times its weight.
+
+        They are added in float32, in an order that depends on the row alone. Last comes `shared`, a shared expert's
+        `[tokens, hidden]` result, times the sigmoid of the `[tokens, 1]` `shared_gate` if there is one.
         """
 
     @abstractmethod
@@ -181,7 +198,7 @@ class Backend(ABC):
         """`forward`, with less overhead if the back end can record its calls once and run them again.
 
         A tape serves every batch with the same number of tokens and the same caches. So `forward` may only hand its
-        tensors and its batch, whole, to this back end's products, norms, `attention`, `moe` and `fallback`. Any torch
+        tensors and its batch, whole, to this back end's products, norms, `attention`, experts and `fallback`. Any torch
         operation, or a look at the batch's fields, raises while recording. It may overwrite its input.
         """
         return forward

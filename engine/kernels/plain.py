@@ -9,17 +9,26 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tailrace.engine.kernels.activation import SILU, Activation
 from tailrace.engine.kernels.backend import (
     TOKENS_PER_BLOCK,
     AttentionSpec,
     Backend,
-    Experts,
     LayerCache,
     Matrix,
     PagedBatch,
-    ReadExpert,
 )
 from tailrace.engine.kernels.caches import BlockCache
+from tailrace.engine.kernels.experts import (
+    Experts,
+    ExpertsSpec,
+    PlainExperts,
+    ReadExpert,
+    Routing,
+    choose_experts,
+    mix_experts,
+    stack_experts,
+)
 from tailrace.engine.kernels.memory import zeros
 
 
@@ -59,13 +68,8 @@ class PlainBackend(Backend):
         biases = [bias for bias in (gate_bias, up_bias) if bias is not None]
         return self.pack(torch.cat([gate, up]), torch.cat(biases) if biases else None)
 
-    def pack_experts(self, count: int, width: int, hidden_size: int, read: ReadExpert) -> Experts:
-        gate_up = torch.empty(count, 2 * width, hidden_size, dtype=self.dtype, device=self.device)
-        down = torch.empty(count, hidden_size, width, dtype=self.dtype, device=self.device)
-        for index in range(count):
-            for target, weight in zip((*gate_up[index].chunk(2), down[index]), read(index), strict=True):
-                target.copy_(weight)
-        return Experts([PlainMatrix(each, None) for each in gate_up], [PlainMatrix(each, None) for each in down])
+    def pack_experts(self, spec: ExpertsSpec, read: ReadExpert) -> Experts:
+        return stack_experts(spec, read, self.dtype, self.device)
 
     def _own(self, tensor: Tensor) -> Tensor:
         return torch.empty(tensor.shape, dtype=self.dtype, device=self.device).copy_(tensor)
@@ -78,12 +82,28 @@ class PlainBackend(Backend):
         assert isinstance(matrix, PlainMatrix)
         return functional.linear(x, matrix.weight, matrix.bias)
 
-    def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        gate, up = self.linear(x, matrix).chunk(2, dim=-1)
-        return functional.silu(gate) * up
+    def gated_linear(self, x: Tensor, matrix: Matrix, activation: Activation = SILU) -> Tensor:
+        return activation.gated(*self.linear(x, matrix).chunk(2, dim=-1))
 
-    def moe(self, x: Tensor, experts: Experts, chosen: Tensor, weights: Tensor) -> Tensor:
-        return mix_experts(self, experts, x, chosen, weights)
+    def activated_linear(self, x: Tensor, matrix: Matrix, activation: Activation) -> Tensor:
+        return activation(self.linear(x, matrix))
+
+    def route(self, x: Tensor, router: Matrix, routing: Routing) -> tuple[Tensor, Tensor]:
+        assert isinstance(router, PlainMatrix)
+        bias = None if router.bias is None else router.bias.float()
+        return choose_experts(functional.linear(x.float(), router.weight.float(), bias), routing)
+
+    def moe(
+        self,
+        x: Tensor,
+        experts: Experts,
+        chosen: Tensor,
+        weights: Tensor,
+        shared: Tensor | None = None,
+        shared_gate: Tensor | None = None,
+    ) -> Tensor:
+        assert isinstance(experts, PlainExperts)
+        return mix_experts(x, experts, chosen, weights, shared, shared_gate)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return functional.rms_norm(x.float(), x.shape[-1:], weight.float(), eps).to(x.dtype)
@@ -128,22 +148,6 @@ class PlainBackend(Backend):
         running = cut_logits(logits, temperature, top_k, top_p, min_p).softmax(-1).cumsum(-1, dtype=torch.float64)
         drawn = (running <= uniform[:, None] * running[:, -1:]).sum(-1).clamp(max=logits.shape[1] - 1)
         return torch.where(temperature > 0, drawn, logits.argmax(-1))
-
-
-def mix_experts(backend: Backend, experts: Experts, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-    """`Backend.moe`, one expert after another, with the products of any back end."""
-    by_expert = chosen.flatten().argsort(stable=True)
-    counts = chosen.flatten().bincount(minlength=len(experts.down)).tolist()
-    rows, weights = by_expert // chosen.shape[1], weights.flatten()[by_expert, None]
-    total = torch.zeros_like(x, dtype=torch.float32)
-    start = 0
-    for gate_up, down, count in zip(experts.gate_up, experts.down, counts, strict=True):
-        if count:
-            own = slice(start, start + count)
-            output = backend.linear(backend.gated_linear(x[rows[own]], gate_up), down)
-            total.index_add_(0, rows[own], output * weights[own])
-            start += count
-    return total.to(x.dtype)
 
 
 def rotate(heads: Tensor, angles: Tensor) -> Tensor:

@@ -4,8 +4,20 @@ from tailrace.engine.layers.attention import Attention, Heads
 from tailrace.engine.layers.layer import Layer
 from tailrace.engine.layers.loader import Loader
 from tailrace.engine.layers.mlp import GatedMlp
-from tailrace.engine.layers.moe import Moe, SoftmaxRouter
+from tailrace.engine.layers.moe import Moe, RoutedExperts, Router, SharedExpert
 from tailrace.engine.layers.norm import RmsNorm
 from tailrace.engine.layers.rotary import rotary_table
 
-__all__ = ["Attention", "GatedMlp", "Heads", "Layer", "Loader", "Moe", "RmsNorm", "SoftmaxRouter", "rotary_table"]
+__all__ = [
+    "Attention",
+    "GatedMlp",
+    "Heads",
+    "Layer",
+    "Loader",
+    "Moe",
+    "RmsNorm",
+    "RoutedExperts",
+    "Router",
+    "SharedExpert",
+    "rotary_table",
+]

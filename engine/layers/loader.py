@@ -26,6 +26,7 @@ class Loader:
     max_model_len: int
     on_progress: Callable[[int, int], None]
     module: str = "model"
+    is_expert_parallel: bool = False  # a rank holds some experts whole, instead of a slice of each
 
     def at(self, child: str) -> "Loader":
         return replace(self, module=f"{self.module}.{child}")

@@ -1,65 +1,132 @@
-"""A mixture of experts. Each rank holds the whole router, and a slice of every expert's width."""
+"""A mixture of experts. Every rank holds the whole router, and either a slice of each expert's width or, with
+`--enable-expert-parallel`, some experts whole. Either way the ranks' results add up, in one all-reduce."""
 
-from typing import Protocol
+from dataclasses import replace
 
+import torch
 from torch import Tensor
 
+from tailrace.engine.kernels.activation import SILU, Activation
 from tailrace.engine.kernels.backend import LayerCache, PagedBatch
+from tailrace.engine.kernels.experts import ExpertsSpec, Routing
+from tailrace.engine.layers.expert_layouts import StackedLayout, expert_reader, pass_over
 from tailrace.engine.layers.layer import Layer
+from tailrace.engine.layers.linear import column_parallel, gated_column_parallel, row_parallel
 from tailrace.engine.layers.loader import Loader
 from tailrace.engine.layers.norm import RmsNorm
+from tailrace.engine.layers.sharding import split
 
 
-class Router(Protocol):
-    num_experts: int
+class Router:
+    """Picks each token's experts. `loader` is at the module of its matrix.
 
-    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Each token's experts and their weights, as `Backend.moe` takes them."""
-
-
-class SoftmaxRouter:
-    """Picks the `top_k` likeliest experts. With `renormalize`, their weights add up to 1."""
-
-    def __init__(self, loader: Loader, hidden_size: int, num_experts: int, top_k: int, *, renormalize: bool) -> None:
-        if top_k > num_experts:
-            raise ValueError("config.json: num_experts_per_tok is above the number of experts")
-        self.num_experts, self._top_k, self._renormalize = num_experts, top_k, renormalize
-        self._backend = loader.backend
-        self._gate = loader.backend.pack(loader.matrix((num_experts, hidden_size)))
-
-    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return self._backend.fallback(self._choose, self._backend.linear(x, self._gate))
-
-    def _choose(self, scores: Tensor) -> tuple[Tensor, Tensor]:
-        scores = scores.float()
-        best, chosen = scores.topk(self._top_k)
-        # Dividing by `sum` would let the batch change a row's bits: its order of adding depends on the number of rows.
-        return chosen, best.softmax(-1) if self._renormalize else scores.softmax(-1).gather(1, chosen)
-
-
-class Moe(Layer):
-    """Gated MLPs of one `width`, whose gate, up and down projections the checkpoint calls `names`."""
-
-    is_capturable = False  # `Backend.moe` reads on the host how many tokens each expert has
+    `correction_bias` and `expert_scales` are the checkpoint's tensors for the fields of `Routing` with those names.
+    """
 
     def __init__(
         self,
         loader: Loader,
-        norm: RmsNorm,
-        router: Router,
+        hidden_size: int,
+        num_experts: int,
+        routing: Routing,
+        *,
+        bias: bool = False,
+        correction_bias: Tensor | None = None,
+        expert_scales: Tensor | None = None,
+    ) -> None:
+        routing.check(num_experts)
+        self._backend, self.num_experts = loader.backend, num_experts
+        weight = loader.matrix((num_experts, hidden_size))
+        self._gate = self._backend.pack_router(weight, loader.tensor("bias", num_experts) if bias else None)
+        correction_bias, expert_scales = (
+            None if each is None else each.to(self._backend.device, torch.float32, copy=True)
+            for each in (correction_bias, expert_scales)
+        )
+        self._routing = replace(routing, correction_bias=correction_bias, expert_scales=expert_scales)
+
+    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self._backend.route(x, self._gate, self._routing)
+
+
+class RoutedExperts:
+    """MLPs of one shape, which the checkpoint keeps under `loader`: one by one, or stacked as `layout` says."""
+
+    def __init__(
+        self,
+        loader: Loader,
+        num_experts: int,
+        hidden_size: int,
         width: int,
-        names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+        *,
+        activation: Activation = SILU,
+        gated: bool = True,
+        bias: bool = False,
+        layout: StackedLayout | None = None,
+    ) -> None:
+        self._backend, group = loader.backend, loader.group
+        if loader.is_expert_parallel:
+            own, features = split(num_experts, group.size, "experts")[group.rank], range(width)
+            pass_over(loader, set(range(num_experts)).difference(own))
+        else:
+            own, features = range(num_experts), loader.split(width, "features of an expert")[group.rank]
+        whole = ExpertsSpec(range(num_experts), width, hidden_size, activation, gated, bias)
+        read = expert_reader(loader, whole, features, layout or StackedLayout())
+        self._experts = self._backend.pack_experts(replace(whole, own=own, width=len(features)), read)
+
+    def __call__(
+        self,
+        x: Tensor,
+        chosen: Tensor,
+        weights: Tensor,
+        shared: Tensor | None = None,
+        shared_gate: Tensor | None = None,
+    ) -> Tensor:
+        """This rank's share of `Backend.moe`."""
+        return self._backend.moe(x, self._experts, chosen, weights, shared, shared_gate)
+
+
+class SharedExpert:
+    """An MLP that every token goes through. The sigmoid of `output_gate`, of one output, scales its result."""
+
+    def __init__(
+        self,
+        loader: Loader,
+        hidden_size: int,
+        width: int,
+        *,
+        activation: Activation = SILU,
+        gated: bool = True,
+        bias: bool = False,
+        output_gate: Loader | None = None,
+    ) -> None:
+        self._backend = backend = loader.backend
+        own = loader.split(width, "features of the shared expert")[loader.group.rank]
+        gate, up = ((loader.at(name), width, own) for name in ("gate_proj", "up_proj"))
+        if gated:
+            self._up = gated_column_parallel(hidden_size, gate, up, bias)
+        else:
+            self._up = column_parallel(hidden_size, up, bias=bias)
+        self._multiply, self._activation = backend.gated_linear if gated else backend.activated_linear, activation
+        self._down = row_parallel(loader.at("down_proj"), width, own, hidden_size, bias)
+        self._gate = backend.pack_router(output_gate.matrix((1, hidden_size))) if output_gate else None
+
+    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        """This rank's share of the result, and the logit of its gate."""
+        share = self._backend.linear(self._multiply(x, self._up, self._activation), self._down)
+        return share, self._backend.linear(x, self._gate) if self._gate else None
+
+
+class Moe(Layer):
+    """The weighted sum of each token's routed experts, plus the shared one."""
+
+    def __init__(
+        self, loader: Loader, norm: RmsNorm, router: Router, experts: RoutedExperts, shared: SharedExpert | None = None
     ) -> None:
         super().__init__(loader, norm)
-        own, shape = loader.split(width, "MLP features")[self.group.rank], (width, norm.size)
-
-        def read_expert(index: int) -> tuple[Tensor, Tensor, Tensor]:
-            gate, up, down = (loader.at(f"{index}.{name}") for name in names)
-            return gate.matrix(shape, outputs=own), up.matrix(shape, outputs=own), down.matrix(shape[::-1], inputs=own)
-
-        self._router = router
-        self._experts = self.backend.pack_experts(router.num_experts, len(own), norm.size, read_expert)
+        self._router, self._experts, self._shared = router, experts, shared
+        self.is_capturable = self.backend.is_moe_capturable
 
     def forward(self, residual: Tensor, update: Tensor | None, batch: PagedBatch, cache: LayerCache | None) -> Tensor:
         x = self.norm(residual, update)
-        return self.all_reduce(self.backend.moe(x, self._experts, *self._router(x)))
+        shared, shared_gate = self._shared(x) if self._shared else (None, None)
+        return self.all_reduce(self._experts(x, *self._router(x), shared, shared_gate))

@@ -1,6 +1,7 @@
 """From a folder to a model. Whatever is wrong with the folder is a ValueError that names the cause."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ def load_model(
     max_model_len: int,
     dummy: bool = False,
     trust_remote_code: bool = False,
+    expert_parallel: bool = False,
     on_progress: Callable[[int, int], None] | None = None,
 ) -> Model:
     """This rank's shard, for positions below `max_model_len`. `on_progress` is told (parts done, parts in all)."""
@@ -33,7 +35,8 @@ def load_model(
     on_progress = on_progress or (lambda done, total: None)
     weights = RandomWeights(backend.device, _declared_dtype(raw)) if dummy else Checkpoint(folder)
     if family := find_family(raw):
-        return family.load(raw, Loader(folder, weights, checkpoint_format, backend, group, max_model_len, on_progress))
+        loader = Loader(folder, weights, checkpoint_format, backend, group, max_model_len, on_progress)
+        return family.load(raw, replace(loader, is_expert_parallel=expert_parallel))
 
     name = architecture(raw, str(raw.get("model_type")))
     if group.size > 1:

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from tailrace.engine.layers import Attention, Layer, Loader, Moe, SoftmaxRouter, rotary_table
+from tailrace.engine.kernels.experts import Routing
+from tailrace.engine.layers import Attention, Layer, Loader, Moe, RoutedExperts, Router, rotary_table
 from tailrace.engine.models.config import DecoderConfig, Positive
 from tailrace.engine.models.decoder import Decoder
 
@@ -25,11 +26,10 @@ def load(config: Config, loader: Loader) -> Decoder:
         norm = config.norm(layer.at("input_layernorm"))
         yield Attention(layer.at("self_attn"), norm, config.heads, rotary, window=config.sliding_window)
         norm = config.norm(layer.at("post_attention_layernorm"))
-        moe, names = layer.at("block_sparse_moe"), ("w1", "w3", "w2")
-        if not moe.is_stored():  # a checkpoint may also use the names that other families have
-            moe, names = layer.at("mlp"), ("gate_proj", "up_proj", "down_proj")
-        top_k = config.num_experts_per_tok
-        router = SoftmaxRouter(moe.at("gate"), config.hidden_size, config.num_experts, top_k, renormalize=True)
-        yield Moe(moe.at("experts"), norm, router, config.intermediate_size, names)
+        moe, count = layer.at("block_sparse_moe"), config.num_experts
+        if not moe.is_stored():  # a checkpoint may also use the name that other families have
+            moe = layer.at("mlp")
+        router = Router(moe.at("gate"), norm.size, count, Routing(config.num_experts_per_tok))
+        yield Moe(moe, norm, router, RoutedExperts(moe.at("experts"), count, norm.size, config.intermediate_size))
 
     return Decoder(config, loader, block)

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from tailrace.engine.layers import Attention, GatedMlp, Layer, Loader, Moe, SoftmaxRouter, rotary_table
+from tailrace.engine.kernels.experts import Routing
+from tailrace.engine.layers import Attention, GatedMlp, Layer, Loader, Moe, RoutedExperts, Router, rotary_table
 from tailrace.engine.models.config import DecoderConfig, Positive
 from tailrace.engine.models.decoder import Decoder
 
@@ -39,9 +40,10 @@ def load(config: Config, loader: Loader) -> Decoder:
         yield Attention(attention, norm, heads, rotary, window=window, qkv_bias=bias, output_bias=bias, qk_norm=True)
         norm, mlp = config.norm(layer.at("post_attention_layernorm")), layer.at("mlp")
         if config.has_experts(index):
-            count, top_k = config.num_experts, config.num_experts_per_tok
-            router = SoftmaxRouter(mlp.at("gate"), config.hidden_size, count, top_k, renormalize=config.norm_topk_prob)
-            yield Moe(mlp.at("experts"), norm, router, config.moe_intermediate_size or config.intermediate_size)
+            count, width = config.num_experts, config.moe_intermediate_size or config.intermediate_size
+            routing = Routing(config.num_experts_per_tok, renormalize=config.norm_topk_prob)
+            router = Router(mlp.at("gate"), norm.size, count, routing)
+            yield Moe(mlp, norm, router, RoutedExperts(mlp.at("experts"), count, norm.size, width))
         else:
             yield GatedMlp(mlp, norm, config.intermediate_size)
 

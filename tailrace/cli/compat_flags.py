@@ -55,7 +55,7 @@ _INSTEAD = {
     "lora": "LoRA is not supported; merge the adapter into the weights",
     "ssl_": "TLS is not supported; put a proxy in front",
     "allowed_origins": "CORS is not supported; put a proxy in front",
-    "expert_parallel": "expert parallelism is not supported",
+    "expert_parallel": "use --enable-expert-parallel, which spreads the experts over all the ranks",
     "hf_token": "set HF_TOKEN, or log in with `hf auth login`",
     "kv_transfer_config": "use --kv-transfer-port and --kv-transfer-peer",
     "override_generation_config": "give sampling settings in each request, or in the model's generation_config.json",

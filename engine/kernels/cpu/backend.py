@@ -15,26 +15,27 @@ from typing import cast
 import torch
 from torch import Tensor, float32, int32
 
+from tailrace.engine.kernels.activation import SILU, Activation
 from tailrace.engine.kernels.backend import (
     AttentionSpec,
     Backend,
-    Experts,
     Forward,
     LayerCache,
     Matrix,
     PagedBatch,
-    ReadExpert,
     Results,
 )
 from tailrace.engine.kernels.caches import BlockCache
 from tailrace.engine.kernels.cpu.cache import STRIP, CpuCache, padded_head_dim
+from tailrace.engine.kernels.cpu.experts import activation_record, choices_record, routing_record
 from tailrace.engine.kernels.cpu.levels import load_level
 from tailrace.engine.kernels.cpu.tape import MAX_TAPED_TOKENS, Buffers, Tape, TapeError
+from tailrace.engine.kernels.experts import Experts, ExpertsSpec, ReadExpert, Routing
 from tailrace.engine.kernels.memory import HugePageArena
-from tailrace.engine.kernels.plain import mix_experts
 
 INPUT_GROUP = 64
 NO_WINDOW = 1 << 31
+FORMAT_KERNELS = ("pack", "embed", "linear", "moe")
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +47,7 @@ class MatrixFormat:
     pack: Callable[..., None]
     embed: Callable[..., None]
     linear: Callable[..., None]
+    moe: Callable[..., None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +58,12 @@ class CpuMatrix(Matrix):
     inputs: int
     gated: bool
     memory: tuple[Tensor | None, ...]  # what the record points into
+
+
+@dataclass(frozen=True, slots=True)
+class CpuExperts(Experts):
+    up: CpuMatrix  # each a stack, of one format
+    down: CpuMatrix
 
 
 class CpuBackend(Backend):
@@ -70,8 +78,8 @@ class CpuBackend(Backend):
         self.level, self._default_format = level, default_format
         self._native = native = load_level(level)
         self._formats = {
-            "bfloat16": MatrixFormat(2, False, native.pack_bfloat16, native.embed_bfloat16, native.linear_bfloat16),
-            "int8": MatrixFormat(1, True, native.pack_int8, native.embed_int8, native.linear_int8),
+            name: MatrixFormat(*layout, *(getattr(native, f"{kernel}_{name}") for kernel in FORMAT_KERNELS))
+            for name, layout in {"bfloat16": (2, False), "int8": (1, True)}.items()
         }
         self._pool = native.new_pool(num_threads)
         self._arena = HugePageArena()
@@ -83,8 +91,9 @@ class CpuBackend(Backend):
     def _recording(self) -> Tape | None:
         return self._tape if self._tape and self._tape.is_recording else None
 
-    def _empty(self, tokens: int, width: int) -> Tensor:
-        return tape.lend(tokens, width) if (tape := self._recording()) else torch.empty(tokens, width, dtype=float32)
+    def _empty(self, tokens: int, width: int, dtype: torch.dtype = float32) -> Tensor:
+        tape = self._recording()
+        return tape.lend(tokens, width, dtype) if tape else torch.empty(tokens, width, dtype=dtype)
 
     def _run(self, kernel: Callable[..., None], out: Tensor, *arguments: object) -> Tensor:
         kernel(self._pool, *arguments, address := out.data_ptr())
@@ -93,48 +102,52 @@ class CpuBackend(Backend):
         return out
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, format: str | None = None) -> Matrix:
-        [matrix] = self._allocate(1, weight.shape, has_bias=bias is not None, format=format)
-        return self._fill(matrix, (weight, bias))
+        return self._fill(self._allocate(weight.shape, has_bias=bias is not None, format=format), (weight, bias))
 
     def pack_gated(
         self, gate: Tensor, up: Tensor, gate_bias: Tensor | None = None, up_bias: Tensor | None = None
     ) -> Matrix:
-        [matrix] = self._allocate(1, gate.shape, gated=True, has_bias=gate_bias is not None or up_bias is not None)
+        matrix = self._allocate(gate.shape, gated=True, has_bias=gate_bias is not None or up_bias is not None)
         return self._fill(matrix, (gate, gate_bias), (up, up_bias))
 
-    def pack_experts(self, count: int, width: int, hidden_size: int, read: ReadExpert) -> Experts:
-        gate_ups = self._allocate(count, (width, hidden_size), gated=True)
-        downs = self._allocate(count, (hidden_size, width))
-        for index in range(count):
-            gate, up, down = read(index)
-            self._fill(gate_ups[index], (gate, None), (up, None))
-            del gate, up  # their pages of the file go back before those of `down` are touched
-            self._fill(downs[index], (down, None))
-        return Experts([*gate_ups], [*downs])
+    def pack_router(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        return self.pack(weight, bias, format="bfloat16")
+
+    def pack_experts(self, spec: ExpertsSpec, read: ReadExpert) -> Experts:
+        up = self._allocate((spec.width, spec.hidden_size), spec.is_gated, spec.has_bias, stack=len(spec.own))
+        down = self._allocate((spec.hidden_size, spec.width), has_bias=spec.has_bias, stack=len(spec.own))
+        for member, expert in enumerate(map(read, spec.own)):
+            gate = [] if expert.gate is None else [(expert.gate, expert.gate_bias)]
+            self._fill(up, *gate, (expert.up, expert.up_bias), member=member)
+            self._fill(down, (expert.down, expert.down_bias), member=member)
+        return CpuExperts(spec, up, down)
 
     def _allocate(
-        self, count: int, shape: tuple[int, ...], gated: bool = False, has_bias: bool = False, format: str | None = None
-    ) -> list[CpuMatrix]:
-        """A stack of empty matrices."""
+        self,
+        shape: tuple[int, ...],
+        gated: bool = False,
+        has_bias: bool = False,
+        format: str | None = None,
+        stack: int = 1,
+    ) -> CpuMatrix:
+        """An empty matrix, or a stack of them."""
         layout, (outputs, inputs) = self._formats[format or self._default_format], shape
-        columns = 2 * (outputs + -outputs % STRIP) if gated else outputs + -outputs % (2 * STRIP)
+        columns = stack * (2 * (outputs + -outputs % STRIP) if gated else outputs + -outputs % (2 * STRIP))
         weight_bytes = columns * (inputs + -inputs % INPUT_GROUP) * layout.bytes_per_weight
         sizes = weight_bytes, 4 * columns if layout.has_scales else None, 4 * columns if has_bias else None
-        stacks = [[None] * count if n is None else self._arena.zeros(count * n).view(count, n) for n in sizes]
-        matrices = []
-        for memory in zip(*stacks, strict=True):
-            addresses = (0 if part is None else part.data_ptr() for part in memory)
-            record = struct.pack("3P3q", *addresses, outputs, inputs, gated)
-            matrices.append(CpuMatrix(layout, record, outputs, inputs, gated, memory))
-        return matrices
+        memory = tuple(None if size is None else self._arena.zeros(size) for size in sizes)
+        addresses = (0 if part is None else part.data_ptr() for part in memory)
+        record = struct.pack("3P4q", *addresses, outputs, inputs, gated, stack)
+        return CpuMatrix(layout, record, outputs, inputs, gated, memory)
 
-    def _fill(self, matrix: CpuMatrix, *halves: tuple[Tensor, Tensor | None]) -> CpuMatrix:
+    def _fill(self, matrix: CpuMatrix, *halves: tuple[Tensor, Tensor | None], member: int = 0) -> CpuMatrix:
+        assert len(halves) == 1 + matrix.gated
         for half, (weight, bias) in enumerate(halves):
             weight = weight.to("cpu", torch.bfloat16).contiguous()
             bias = None if bias is None else bias.to("cpu", float32).contiguous()
             weight_address = _address(weight, (matrix.outputs, matrix.inputs), torch.bfloat16)
-            bias_address = 0 if bias is None else _address(bias, (matrix.outputs,))
-            matrix.format.pack(self._pool, matrix.record, half, weight_address, bias_address)
+            bias_address = _address_or_null(bias, (matrix.outputs,))
+            matrix.format.pack(self._pool, matrix.record, member, half, weight_address, bias_address)
         return matrix
 
     def embed(self, token_ids: Tensor, matrix: Matrix) -> Tensor:
@@ -145,16 +158,45 @@ class CpuBackend(Backend):
         source = _address(token_ids, (tokens,), dtype)
         return self._run(matrix.format.embed, out, matrix.record, source, dtype.itemsize, tokens)
 
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def linear(self, x: Tensor, matrix: Matrix, activation: Activation | None = None) -> Tensor:
         assert isinstance(matrix, CpuMatrix)
         rows = x.shape[0]
-        out = self._empty(rows, matrix.outputs)
-        return self._run(matrix.format.linear, out, matrix.record, _address(x, (rows, matrix.inputs)), rows)
+        arguments = matrix.record, activation_record(activation), _address(x, (rows, matrix.inputs)), rows
+        return self._run(matrix.format.linear, self._empty(rows, matrix.outputs), *arguments)
 
-    gated_linear = logits = linear  # a matrix knows whether it is gated
+    activated_linear = logits = linear
 
-    def moe(self, x: Tensor, experts: Experts, chosen: Tensor, weights: Tensor) -> Tensor:
-        return self.fallback(partial(mix_experts, self, experts), x, chosen, weights)
+    def gated_linear(self, x: Tensor, matrix: Matrix, activation: Activation = SILU) -> Tensor:
+        return self.linear(x, matrix, activation)  # a matrix knows whether it is gated
+
+    def route(self, x: Tensor, router: Matrix, routing: Routing) -> tuple[Tensor, Tensor]:
+        assert isinstance(router, CpuMatrix) and router.format is self._formats["bfloat16"]
+        routing.check(router.outputs)
+        rows = x.shape[0]
+        tables = (
+            _address_or_null(each, (router.outputs,)) for each in (routing.correction_bias, routing.expert_scales)
+        )
+        chosen, weights = self._empty(rows, routing.top_k, int32), self._empty(rows, routing.top_k)
+        arguments = routing_record(routing, *tables), _address(x, (rows, router.inputs)), rows, chosen.data_ptr()
+        return chosen, self._run(self._native.route, weights, router.record, *arguments)
+
+    def moe(
+        self,
+        x: Tensor,
+        experts: Experts,
+        chosen: Tensor,
+        weights: Tensor,
+        shared: Tensor | None = None,
+        shared_gate: Tensor | None = None,
+    ) -> Tensor:
+        assert isinstance(experts, CpuExperts)
+        spec, (tokens, top_k) = experts.spec, chosen.shape
+        shape = tokens, spec.hidden_size
+        tables = _address(chosen, chosen.shape, int32), _address(weights, chosen.shape)
+        records = activation_record(spec.activation), choices_record(*tables, tokens, top_k, spec.own.start)
+        rows = _address(x, shape), _address_or_null(shared, shape), _address_or_null(shared_gate, (tokens, 1))
+        stacks = experts.up.record, experts.down.record
+        return self._run(experts.up.format.moe, self._empty(*shape), *stacks, *records, *rows)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return self._norm(x, 0, weight, eps)
@@ -244,6 +286,10 @@ def _address(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype = float3
         found = f"{tensor.dtype} {tuple(tensor.shape)} with strides {tensor.stride()} on {tensor.device}"
         raise ValueError(f"expected a contiguous {dtype} {tuple(shape)} on the cpu, not {found}")
     return tensor.data_ptr()
+
+
+def _address_or_null(tensor: Tensor | None, shape: tuple[int, ...]) -> int:
+    return 0 if tensor is None else _address(tensor, shape)
 
 
 def _spec_record(spec: AttentionSpec) -> tuple[bytes, Tensor]:

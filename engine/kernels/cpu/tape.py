@@ -90,9 +90,9 @@ class Tape(TorchFunctionMode):
             call()
         return self._result.clone()
 
-    def lend(self, tokens: int, width: int) -> Tensor:
+    def lend(self, tokens: int, width: int, dtype: torch.dtype) -> Tensor:
         with self.paused():
-            return self._buffers.lend(tokens, width, torch.float32)
+            return self._buffers.lend(tokens, width, dtype)
 
     def record_fallback(self, function: Callable[..., Any], arguments: tuple[object, ...]) -> Any:
         """The function's results are copied to buffers, since the kernels after it hold their addresses."""

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from tailrace.engine.kernels.activation import SILU, Activation
 from tailrace.engine.kernels.backend import AttentionSpec, LayerCache, Matrix, PagedBatch
 from tailrace.engine.kernels.cuda import attention, cache_write, matmul, norm, sampling
 from tailrace.engine.kernels.plain import PlainBackend, PlainCache, PlainMatrix
@@ -26,8 +27,10 @@ class CudaBackend(PlainBackend):
         assert isinstance(matrix, PlainMatrix)
         return matmul.multiply_row(x, matrix, torch.float32) if len(x) == 1 else super().logits(x, matrix)
 
-    def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def gated_linear(self, x: Tensor, matrix: Matrix, activation: Activation = SILU) -> Tensor:
         assert isinstance(matrix, PlainMatrix)
+        if activation != SILU:
+            return super().gated_linear(x, matrix, activation)
         if len(x) == 1:
             return matmul.multiply_row(x, matrix, self.dtype, is_gated=True)
         return matmul.gate(super().linear(x, matrix))

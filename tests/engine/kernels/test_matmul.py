@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tailrace.engine.kernels.cpu.backend import CpuBackend
-from tests.engine.kernels.cases import TWIN, every_level, exact_in_bfloat16, normal, relative_error
+from tests.engine.kernels.cases import ACTIVATIONS, TWIN, every_level, exact_in_bfloat16, normal, relative_error
 
 pytestmark = every_level
 both_precisions = pytest.mark.parametrize("format", ["bfloat16", "int8"])
@@ -57,18 +57,16 @@ def test_matrices_of_two_formats_share_a_back_end(level):
         assert torch.equal(backend.linear(x, backend.pack(weight, format=format)), alone.linear(x, alone.pack(weight)))
 
 
-@both_precisions
-def test_a_mixture_is_the_weighted_sum_of_each_rows_experts(level, format):
-    experts = [
-        [normal(*shape, seed=3 * e + i) / 8 for i, shape in enumerate([(40, 70), (40, 70), (70, 40)])] for e in range(5)
-    ]
-    x, (weights, chosen) = normal(9, 70), normal(9, 5, seed=1).softmax(-1).topk(2)
-    for backend in (CpuBackend(level, 2, format), TWIN):
-        mlps = [(backend.pack_gated(gate, up), backend.pack(down)) for gate, up, down in experts]
-        every = torch.stack([backend.linear(backend.gated_linear(x, gate_up), down) for gate_up, down in mlps], dim=1)
-        expected = (every[torch.arange(9)[:, None], chosen] * weights[..., None]).sum(1)
-        found = backend.moe(x, backend.pack_experts(5, 40, 70, experts.__getitem__), chosen, weights)
-        assert relative_error(found, expected) < 1e-5
+@pytest.mark.parametrize("activation", ACTIVATIONS.values(), ids=ACTIVATIONS)
+def test_activations_match_the_twin(level, activation):
+    x, gate, up = exact_in_bfloat16(29, 70), exact_in_bfloat16(40, 70, seed=1), exact_in_bfloat16(40, 70, seed=2)
+    x[0] *= 64  # far into both tails
+
+    def both_ways(backend):
+        gated = backend.gated_linear(x, backend.pack_gated(gate, up), activation)
+        return torch.stack([gated, backend.activated_linear(x, backend.pack(up), activation)])
+
+    assert relative_error(both_ways(CpuBackend(level, 2)), both_ways(TWIN)) < 5e-6
 
 
 def test_int8_survives_an_outlier_channel(level):

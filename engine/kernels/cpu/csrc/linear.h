@@ -1,33 +1,37 @@
 // Products of float32 activations with a packed matrix: encode the rows, then run every tile over every panel.
 #pragma once
 
+#include "activation.h"
 #include "matrix.h"
 
+// One matrix times some rows, cut into tasks. `run_products` runs it.
 template <class Format>
 class Product {
+ public:
   using Input = typename Format::Input;
 
- public:
-  Product(const Matrix<Format>& matrix, const float* x, Index rows, float* out)
-      : matrix_(matrix), x_(x), out_(out), rows_(rows), num_tiles_(ceil_div(rows, kTileRows)),
-        tile_rows_(ceil_div(rows, num_tiles_)), tile_inputs_(kTileRows * matrix.padded_inputs()) {
-    static thread_local Scratch<Input> activations;
-    static thread_local Scratch<Quantized> quantized;
-    activations_ = activations.reserve(num_tiles_ * tile_inputs_);
-    quantized_ = quantized.reserve(rows);
+  // Row `r` is row `picked[r]` of `x`, or row `r` if there is no such list. There is at least one.
+  Product(const Matrix<Format>& matrix, const Activation& activation, const float* x, Index rows, float* out,
+          const int32_t* picked = nullptr)
+      : matrix_(matrix), activation_(activation), x_(x), picked_(picked), out_(out), rows_(rows),
+        num_tiles_(ceil_div(rows, kTileRows)), tile_rows_(ceil_div(rows, num_tiles_)),
+        tile_inputs_(kTileRows * matrix.padded_inputs()),
+        num_bands_(std::min<Index>(num_tiles_, 1 + num_inputs() * sizeof(Input) / kBandBytes)) {}
+
+  Index num_rows() const { return rows_; }
+  Index num_inputs() const { return num_tiles_ * tile_inputs_; }
+  void use_workspace(Input* activations, Quantized* quantized) { activations_ = activations, quantized_ = quantized; }
+
+  Index num_tiles() const { return num_tiles_; }
+  void encode(Index tile) const {
+    for (Index row = 0; row < height(tile); ++row) encode_row(tile, row);
   }
 
-  void run(Pool& pool) const {
-    pool.run(num_tiles_, [&](Index tile) {
-      for (Index row = 0; row < height(tile); ++row) encode_row(tile, row);
-    });
-    // A band of tiles stays in a core's own cache while the panels stream past it.
-    const Index bytes = num_tiles_ * tile_inputs_ * sizeof(Input);
-    const Index num_bands = std::min(num_tiles_, 1 + bytes / kBandBytes), num_panels = matrix_.num_panels();
-    pool.run(num_bands * num_panels, [&](Index task) {
-      Index band = task / num_panels;
-      multiply_panel(task % num_panels, num_tiles_ * band / num_bands, num_tiles_ * (band + 1) / num_bands);
-    });
+  // A band of tiles stays in a core's own cache while the panels stream past it.
+  Index num_parts() const { return num_bands_ * matrix_.num_panels(); }
+  void multiply(Index part) const {
+    const Index num_panels = matrix_.num_panels(), band = part / num_panels;
+    multiply_panel(part % num_panels, num_tiles_ * band / num_bands_, num_tiles_ * (band + 1) / num_bands_);
   }
 
  private:
@@ -38,7 +42,7 @@ class Product {
 
   void encode_row(Index tile, Index row) const {
     const Index inputs = matrix_.inputs, token = tile * tile_rows_ + row;
-    const float* from = x_ + token * inputs;
+    const float* from = x_ + (picked_ ? picked_[token] : token) * inputs;
     Input* to = activations_ + tile * tile_inputs_ + row * kChunkInputs<Format>;
     auto emit = [to](Index at, auto values) { Format::encode(to + input_offset<Format>(at), values); };
     if constexpr (kQuantized<Format>) {
@@ -71,7 +75,8 @@ class Product {
   }
 
   void write_tile(const float* sums, Index tile, Index panel) const {
-    const Matrix<Format> matrix = matrix_;  // a copy, which the compiler knows that no store changes
+    const Matrix<Format> matrix = matrix_;  // copies, which the compiler knows that no store changes
+    const Activation activation = activation_;
     const Index first_output = panel * matrix.panel_outputs();
     for (Index row = 0, rows = height(tile), token = tile * tile_rows_; row < rows; ++row, ++token) {
       auto result = [&](int column) __attribute__((always_inline)) {
@@ -87,24 +92,61 @@ class Product {
       const Index left = matrix.outputs - first_output;
       if (matrix.gated) {
         UNROLLED for (int at = 0; at < kStrip; at += kLanes)
-          store_up_to(to + at, left - at, silu(result(at)) * result(at + kStrip));
+          store_up_to(to + at, left - at, activation.gated(result(at), result(at + kStrip)));
       } else {
-        UNROLLED for (int at = 0; at < 2 * kStrip; at += kLanes) store_up_to(to + at, left - at, result(at));
+        UNROLLED for (int at = 0; at < 2 * kStrip; at += kLanes)
+          store_up_to(to + at, left - at, activation(result(at)));
       }
     }
   }
 
-  static INLINE Floats silu(Floats x) { return x / (1 + exp2(maximum(x, splat(-87)) * -kLog2E)); }
-
-  const Matrix<Format>& matrix_;
+  Matrix<Format> matrix_;
+  Activation activation_;
   const float* x_;
+  const int32_t* picked_;
   float* out_;
-  Index rows_, num_tiles_, tile_rows_, tile_inputs_;
-  Input* activations_;
-  Quantized* quantized_;
+  Index rows_, num_tiles_, tile_rows_, tile_inputs_, num_bands_;
+  Input* activations_ = nullptr;
+  Quantized* quantized_ = nullptr;
 };
 
+// The threads share the tasks of all the products, so that many small ones keep them as busy as one large one.
 template <class Format>
-void linear(Pool* pool, const Matrix<Format>* matrix, const float* x, Index rows, float* out) {
-  if (rows) Product<Format>(*matrix, x, rows, out).run(*pool);
+void run_products(Pool& pool, Product<Format>* products, Index count) {
+  struct Start {
+    Index inputs, rows, tiles, parts;
+  };
+  static thread_local Scratch<Start> starts_scratch;
+  static thread_local Scratch<typename Format::Input> activations_scratch;
+  static thread_local Scratch<Quantized> quantized_scratch;
+  Start* starts = starts_scratch.reserve(count + 1);
+  starts[0] = {};
+  for (Index index = 0; index < count; ++index) {
+    const auto& [inputs, rows, tiles, parts] = starts[index];
+    const Product<Format>& next = products[index];
+    starts[index + 1] = {inputs + next.num_inputs(), rows + next.num_rows(), tiles + next.num_tiles(),
+                         parts + next.num_parts()};
+  }
+  auto* activations = activations_scratch.reserve(starts[count].inputs);
+  Quantized* quantized = quantized_scratch.reserve(starts[count].rows);
+  for (Index index = 0; index < count; ++index)
+    products[index].use_workspace(activations + starts[index].inputs, quantized + starts[index].rows);
+
+  auto stage = [&](Index Start::*first_task, auto run_task) {
+    pool.run(starts[count].*first_task, [=](Index task) {
+      auto has_begun = [=](const Start& start) { return start.*first_task <= task; };
+      const Index index = std::partition_point(starts + 1, starts + count, has_begun) - starts - 1;
+      run_task(products[index], task - starts[index].*first_task);
+    });
+  };
+  stage(&Start::tiles, [](const Product<Format>& product, Index tile) { product.encode(tile); });
+  stage(&Start::parts, [](const Product<Format>& product, Index part) { product.multiply(part); });
+}
+
+template <class Format>
+void linear(Pool* pool, const Matrix<Format>* matrix, const Activation* activation, const float* x, Index rows,
+            float* out) {
+  if (rows == 0) return;
+  Product<Format> product(*matrix, *activation, x, rows, out);
+  run_products(*pool, &product, 1);
 }

@@ -2,6 +2,7 @@
 // reads two long streams at once, which a core fetches from memory faster than one.
 //
 // A gated pair has the gate in each panel's first strip and the other matrix in its second. Padding is zeros.
+// The members of a stack, such as a layer's experts, lie as if their panels were those of one matrix.
 #pragma once
 
 #include <stdexcept>
@@ -24,13 +25,23 @@ struct Matrix {
   float* biases;  // likewise; may be null
   Index outputs, inputs;
   Index gated;
+  Index stack;  // how many members there are; `outputs` counts those of one
 
   Index padded_inputs() const { return round_up(inputs, kGroup); }
   Index num_chunks() const { return padded_inputs() / kChunkInputs<Format>; }
   Index panel_outputs() const { return gated ? kStrip : 2 * kStrip; }
   Index num_panels() const { return ceil_div(outputs, panel_outputs()); }
   Index strip_words() const { return num_chunks() * kStripChunk; }
-  uint32_t* strip(Index panel, Index which) const { return words + (which * num_panels() + panel) * strip_words(); }
+  uint32_t* strip(Index panel, Index which) const {
+    return words + (which * stack * num_panels() + panel) * strip_words();
+  }
+
+  // Everything else here is about the first member, so this gives a matrix that begins at another.
+  Matrix member(Index index) const {
+    const Index panels = index * num_panels(), columns = panels * 2 * kStrip;
+    return {strip(panels, 0), scales ? scales + columns : nullptr, biases ? biases + columns : nullptr,
+            outputs, inputs, gated, stack};
+  }
 
   // An output's index among all the strips' outputs. `half` is 1 for the second matrix of a gated pair.
   Index column(Index output, Index half) const {
@@ -48,27 +59,29 @@ inline float widen(uint16_t bfloat16) {
   return load<float>(&bits);
 }
 
-// Fill one half of `matrix` from bfloat16 [outputs][inputs] weights and optional biases.
+// Fill one half of one member from bfloat16 [outputs][inputs] weights and optional biases.
 template <class Format>
-void pack(Pool* pool, const Matrix<Format>* matrix, Index half, const uint16_t* weights, const float* biases) {
-  const Index inputs = matrix->inputs, num_words = matrix->padded_inputs() / matrix->kWordInputs;
-  pool->run(ceil_div(matrix->outputs, kStrip), [&](Index strip) {
-    std::vector<typename Format::Weight> row(matrix->padded_inputs());
+void pack(Pool* pool, const Matrix<Format>* stack, Index member, Index half, const uint16_t* weights,
+          const float* biases) {
+  const Matrix<Format> matrix = stack->member(member);
+  const Index inputs = matrix.inputs, num_words = matrix.padded_inputs() / matrix.kWordInputs;
+  pool->run(ceil_div(matrix.outputs, kStrip), [&](Index strip) {
+    std::vector<typename Format::Weight> row(matrix.padded_inputs());
     std::vector<float> wide(kQuantized<Format> ? inputs : 0);
-    for (Index output = strip * kStrip; output < std::min(matrix->outputs, (strip + 1) * kStrip); ++output) {
+    for (Index output = strip * kStrip; output < std::min(matrix.outputs, (strip + 1) * kStrip); ++output) {
       const uint16_t* source = weights + output * inputs;
-      Index column = matrix->column(output, half);
+      Index column = matrix.column(output, half);
       if constexpr (kQuantized<Format>) {
         std::transform(source, source + inputs, wide.begin(), widen);
         auto emit = [&](Index at, Ints values) { store(&row[at], __builtin_convertvector(values, Bytes)); };
-        matrix->scales[column] = quantize_row(wide.data(), inputs, emit).scale;
+        matrix.scales[column] = quantize_row(wide.data(), inputs, emit).scale;
       } else {
         std::copy_n(source, inputs, row.begin());
       }
-      uint32_t* words = matrix->first_word(column);
+      uint32_t* words = matrix.first_word(column);
       for (Index word = 0; word < num_words; ++word)
-        words[word * kStrip] = load<uint32_t>(&row[word * matrix->kWordInputs]);
-      if (biases) matrix->biases[column] = biases[output];
+        words[word * kStrip] = load<uint32_t>(&row[word * matrix.kWordInputs]);
+      if (biases) matrix.biases[column] = biases[output];
     }
   });
 }

@@ -5,7 +5,9 @@
 #include <tuple>
 
 #include "attention.h"
+#include "experts.h"
 #include "linear.h"
+#include "routing.h"
 #include "sampling.h"
 
 namespace {
@@ -97,6 +99,9 @@ PyMethodDef methods[] = {
     method<embed<Int8>>("embed_int8"),
     method<linear<Bfloat16>>("linear_bfloat16"),
     method<linear<Int8>>("linear_int8"),
+    method<moe<Bfloat16>>("moe_bfloat16"),
+    method<moe<Int8>>("moe_int8"),
+    method<route>("route"),
     method<rms_norm>("rms_norm"),
     method<attention>("attention"),
     method<log_softmax>("log_softmax"),
