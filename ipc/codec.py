@@ -1,12 +1,26 @@
 """Messages to and from msgpack. Decoding checks every type and builds plain records: bytes never choose code."""
 
+from array import array
 from typing import Any, Generic, TypeVar
 
 import msgspec
 
+from tailrace.ipc.token_ids import TokenIds, pack
+
 M = TypeVar("M")
 
-encode = msgspec.msgpack.Encoder().encode
+
+def _as_bytes(value: object) -> bytes:
+    if not isinstance(value, array):
+        raise TypeError(f"objects of type {type(value).__name__} cannot be encoded")
+    return value.tobytes()
+
+
+def _as_token_ids(kind: type, data: Any) -> TokenIds:
+    return pack(data)
+
+
+encode = msgspec.msgpack.Encoder(enc_hook=_as_bytes).encode
 
 
 class UndecodableError(ValueError):
@@ -15,7 +29,7 @@ class UndecodableError(ValueError):
 
 class Decoder(Generic[M]):
     def __init__(self, messages: Any) -> None:
-        self._decode = msgspec.msgpack.Decoder(messages).decode
+        self._decode = msgspec.msgpack.Decoder(messages, dec_hook=_as_token_ids).decode
 
     def decode(self, frame: bytes) -> M:
         try:

@@ -5,6 +5,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from tailrace.ipc.token_ids import TokenIds
+
 
 class Grammar(Struct, frozen=True):
     """`json_schema` and `choice` hold JSON text; `grammar` is Lark or GBNF."""
@@ -62,7 +64,7 @@ class Image(Struct, frozen=True):
 
 
 class Prompt(Struct, frozen=True, omit_defaults=True):
-    token_ids: list[int]
+    token_ids: TokenIds
     images: list[Image] = []
 
 

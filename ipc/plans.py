@@ -11,6 +11,7 @@ from tailrace.ipc import kv_transfer
 from tailrace.ipc.commands import Command, Result
 from tailrace.ipc.generation import Grammar, Image, Logprob, Sampling
 from tailrace.ipc.settings import TOKENS_PER_BLOCK
+from tailrace.ipc.token_ids import TokenIds
 
 
 def blocks_for(num_tokens: int) -> int:
@@ -37,7 +38,7 @@ class NewSequence(Struct, kw_only=True):
     choice: int  # among all of the request's choices
     sample: int  # among the choices of its prompt; a token is drawn from (seed, sample, position)
     seed: int
-    token_ids: list[int]  # the prompt, and any output so far
+    token_ids: TokenIds  # the prompt, and any output so far
     num_prompt_tokens: int
     num_cached_tokens: int  # a prefix hit: the first blocks that it is given hold these already
     sampling: Sampling

@@ -41,7 +41,7 @@ class Transcript:
             body=self._call.body,
             stream=job.stream,
             prompts=job.prompt_texts,
-            prompt_token_ids=[prompt.token_ids for prompt in job.prompts],
+            prompt_token_ids=[prompt.token_ids.tolist() for prompt in job.prompts],
             n=job.n,
             seed=event.seed,
             tokenizer=context.tokenizer,
@@ -78,6 +78,6 @@ class Transcript:
         prompt = event.choice // self._job.num_samples
         delta.cached_tokens = self._cached_tokens.setdefault(prompt, event.num_cached_tokens)
         if event.prompt_logprobs is not None:
-            token_ids = self._job.prompts[prompt].token_ids
+            token_ids = self._job.prompts[prompt].token_ids.tolist()
             self._prompt_tokens[prompt] = spell_prompt(self._context.tokenizer, token_ids, event.prompt_logprobs)
         delta.prompt_tokens = self._prompt_tokens.get(prompt)

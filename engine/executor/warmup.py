@@ -14,6 +14,7 @@ from tailrace.engine.executor.spec_decode.drafter import StepCost
 from tailrace.engine.kernels import TOKENS_PER_BLOCK
 from tailrace.ipc.generation import Sampling
 from tailrace.ipc.plans import NewSequence, blocks_for
+from tailrace.ipc.token_ids import pack
 
 
 def warm_up(runner: ModelRunner, num_tokens: int, num_draws: int, reports_processed: bool = False) -> None:
@@ -68,7 +69,7 @@ def _dummy_sequence(sequence_id: int, num_tokens: int) -> NewSequence:
         choice=0,
         sample=0,
         seed=0,
-        token_ids=[0] * num_tokens,
+        token_ids=pack([0] * num_tokens),
         num_prompt_tokens=num_tokens,
         num_cached_tokens=0,
         sampling=Sampling(top_p=0.9, logprobs=1),

@@ -37,7 +37,7 @@ class Player:
             sampling, start = playing.new.sampling, playing.new.num_prompt_tokens - playing.num_uncached
             playing.num_uncached -= num_tokens
             if playing.new.scores_prompt and playing.num_uncached + num_tokens > 1:
-                scored = playing.new.token_ids[start + 1 : start + 1 + num_tokens]
+                scored = playing.new.token_ids[start + 1 : start + 1 + num_tokens].tolist()
                 result.prompt_logprobs[row] = _certain(scored, sampling.prompt_logprobs)
             if playing.num_uncached:
                 result.token_ids.append([])

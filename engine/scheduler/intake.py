@@ -1,12 +1,15 @@
 """Turns what a worker submits into a request and its sequences."""
 
+from functools import lru_cache
 from hashlib import sha256
 
-from tailrace.engine.scheduler.kv_cache.hashes import PromptHashes
+from tailrace.engine.scheduler.kv_cache.hashes import PromptHashes, hash_blocks
 from tailrace.engine.scheduler.sequence import Request, Sequence
 from tailrace.ipc.event_log import Event, Submit
 from tailrace.ipc.generation import Finish
 from tailrace.ipc.model import ModelInfo
+
+_MAX_REMEMBERED_RUNS = 4096  # four million tokens, in 36 MB at most
 
 
 class Intake:
@@ -17,6 +20,7 @@ class Intake:
         self._eos_ids = model.eos_token_ids
         self._shares_prefixes = shares_prefixes
         self._next_seed = first_seed
+        self._hash_run = lru_cache(_MAX_REMEMBERED_RUNS if shares_prefixes else 0)(hash_blocks)
 
     def new_request(self, submit: Submit, unsent: list[Event], now: float) -> Request:
         sampling, num_choices = submit.sampling, len(submit.prompts) * submit.n
@@ -28,7 +32,7 @@ class Intake:
         # With the prefix cache off, a salt of its own still lets a request's samples share their prompt.
         salt = sha256(ascii(submit.cache_salt if self._shares_prefixes else submit.request_id).encode()).digest()
         for number, prompt in enumerate(submit.prompts):
-            hashes = PromptHashes(prompt, salt, is_private=submit.cache_salt is not None)
+            hashes = PromptHashes(prompt, salt, self._hash_run, is_private=submit.cache_salt is not None)
             choices = range(number * submit.n, (number + 1) * submit.n)
             samples = [Sequence(request, choice, hashes, endings, self.max_model_len) for choice in choices]
             samples[0].followers = samples[1:]

@@ -8,6 +8,7 @@ from tailrace.engine.scheduler.kv_cache.manager import Allocation
 from tailrace.ipc.event_log import Event, Submit, Tokens
 from tailrace.ipc.generation import Finish, Logprob
 from tailrace.ipc.plans import NewSequence
+from tailrace.ipc.token_ids import pack
 
 
 class State(Enum):
@@ -123,7 +124,7 @@ class Sequence:
             choice=self.choice,
             sample=self.choice % submit.n,
             seed=self.request.seed,
-            token_ids=self.prompt.token_ids + self.output_ids,
+            token_ids=self.prompt.token_ids + pack(self.output_ids),
             num_prompt_tokens=len(self.prompt.token_ids),
             num_cached_tokens=self.num_cached,
             sampling=submit.sampling,

@@ -10,6 +10,7 @@ import transformers
 from tailrace.engine.executor.kv_transfer import KvTransferWorker
 from tailrace.ipc import kv_transfer
 from tailrace.ipc.generation import Array, Grammar, Image, Prompt
+from tailrace.ipc.token_ids import pack
 from tests.engine.executor.rig import REQUESTS, Engine, tiny_model
 from tests.engine.models.rig import TINY
 
@@ -97,7 +98,7 @@ class RankOnAGpu:
 
         def answers(shade):
             image = Image(shade, [1, 2, 3, 4], {"pixel_values": Array("uint8", [1, 3, 32, 32], shade * 3072)})
-            return [engine.together([(Prompt([3] * 6, [image]), COUNT)]) for engine in engines]
+            return [engine.together([(Prompt(pack([3] * 6), [image]), COUNT)]) for engine in engines]
 
         assert_agree(*(dark := answers(b"\0")))
         assert dark[0] != answers(b"\xff")[0]

@@ -14,6 +14,7 @@ from msgspec import inspect
 from tailrace import ipc
 from tailrace.ipc import client, control, event_log, kv_transfer, plans
 from tailrace.ipc.codec import Decoder, UndecodableError, encode
+from tailrace.ipc.token_ids import pack
 
 MODULES = [importlib.import_module(f"tailrace.ipc.{module.name}") for module in pkgutil.iter_modules(ipc.__path__)]
 UNIONS = {
@@ -32,6 +33,7 @@ PLAIN = {
     inspect.MemoryViewType: memoryview(b"view"),
     inspect.NoneType: None,
     inspect.AnyType: {"any": [1]},
+    inspect.CustomType: pack([1, 2**20]),
     inspect.RawType: msgspec.Raw(encode({"a": [1, {"b": 2}]})),
 }
 
@@ -47,6 +49,8 @@ def example(kind, chance):
             return example(chance.choice(kind.types), chance)
         case inspect.ListType():
             return [example(kind.item_type, chance)]
+        case inspect.VarTupleType():
+            return (example(kind.item_type, chance),)
         case inspect.TupleType():
             return tuple(example(item, chance) for item in kind.item_types)
         case inspect.DictType():

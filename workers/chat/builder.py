@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import structs
 
 from tailrace.ipc.generation import Prompt, Thinking
+from tailrace.ipc.token_ids import pack
 from tailrace.workers.chat.conversation import Conversation, Json
 from tailrace.workers.chat.template import prompt_with_images, render
 from tailrace.workers.job import Call, Context, Job, JobOptions
@@ -110,7 +111,7 @@ def _build_prompt(
                 raise ValueError("truncate_prompt_tokens cannot be used with images")
             return prompt, text
         token_ids = context.encode_prompt(text, options.add_special_tokens)
-    return Prompt(token_ids[-options.max_prompt_tokens :] if options.max_prompt_tokens else token_ids), text
+    return Prompt(pack(token_ids[-options.max_prompt_tokens :] if options.max_prompt_tokens else token_ids)), text
 
 
 def _forced_tools(options: ChatOptions, tools: list[Json]) -> list[Json]:

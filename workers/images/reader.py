@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Sequence
 
 from tailrace.ipc.generation import Array, Image, Prompt
+from tailrace.ipc.token_ids import pack
 from tailrace.workers.images.preprocessed import Preprocessed
 from tailrace.workers.images.tiling import IMAGE_TOKEN, Tiling, read_tiling
 
@@ -29,7 +30,7 @@ class ImageReader:
         if len(rest) != len(urls):
             raise ValueError(f"the prompt has {len(rest)} {IMAGE_TOKEN} placeholders for {len(urls)} images")
         if not urls:
-            return Prompt(encode(text))
+            return Prompt(pack(encode(text)))
         tiling = self._tiling
         if len(urls) * tiling.tokens_per_tile > max_tokens:
             raise ValueError(f"{len(urls)} images do not fit in the context of {max_tokens} tokens")
@@ -50,13 +51,13 @@ class ImageReader:
             count = pixels.shape[0] * tiling.tokens_per_tile
             images.append(_image(positions[:count], {"pixel_values": pixels}))
             del positions[:count]
-        return Prompt(token_ids, images)
+        return Prompt(pack(token_ids), images)
 
     def from_tensors(self, token_ids: list[int], inputs: Preprocessed) -> Prompt:
         """`token_ids` have their placeholders expanded already."""
         from tailrace.workers.images.tensors import check_images
 
-        return Prompt(token_ids, [_image(*item) for item in check_images(token_ids, inputs, self._tiling)])
+        return Prompt(pack(token_ids), [_image(*item) for item in check_images(token_ids, inputs, self._tiling)])
 
 
 def _image(positions: list[int], arrays: dict[str, Array]) -> Image:

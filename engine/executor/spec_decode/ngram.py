@@ -62,7 +62,7 @@ class NgramDrafter:
         self._lookups: dict[int, Lookup] = {}  # by slot
 
     def start(self, slot: int, new: NewSequence) -> None:
-        self._lookups[slot] = Lookup(new.token_ids)
+        self._lookups[slot] = Lookup(new.token_ids.tolist())
 
     def end(self, slot: int) -> None:
         del self._lookups[slot]

@@ -1,23 +1,62 @@
 """The keys of the prefix cache. A full block's hash covers a salt, and every token and image up to the block's end."""
 
-from array import array
+from collections.abc import Callable
 from hashlib import sha256
 
 from tailrace.ipc.generation import Prompt
 from tailrace.ipc.settings import TOKENS_PER_BLOCK
+from tailrace.ipc.token_ids import pack
+
+BLOCKS_PER_RUN = 64
+_BYTES_PER_BLOCK = TOKENS_PER_BLOCK * pack().itemsize
+ImageMarks = tuple[tuple[int, bytes], ...]  # a block's number, and a digest of the images that begin in it
+
+
+def hash_blocks(parent: bytes, packed_ids: bytes, image_marks: ImageMarks) -> tuple[bytes, ...]:
+    """The hashes of the consecutive full blocks that follow the one whose hash is `parent`."""
+    hashes, marks = [], dict(image_marks)
+    for index, start in enumerate(range(0, len(packed_ids), _BYTES_PER_BLOCK)):
+        parent = sha256(parent + packed_ids[start : start + _BYTES_PER_BLOCK] + marks.get(index, b"")).digest()
+        hashes.append(parent)
+    return tuple(hashes)
 
 
 class PromptHashes:
-    """What the choices of one prompt share, so that its blocks are hashed once."""
+    """What the choices of one prompt share, so that its blocks are hashed once.
 
-    __slots__ = ("hashes", "image_marks", "is_private", "salt", "token_ids")
+    Whole runs of `BLOCKS_PER_RUN` blocks go to `hash_run`. If that remembers its answers, the next turn of a
+    conversation costs one look-up for each old run, and only the blocks after the last of those are hashed.
+    """
 
-    def __init__(self, prompt: Prompt, salt: bytes, *, is_private: bool = False) -> None:
+    __slots__ = ("hash_run", "hashes", "image_marks", "is_private", "salt", "token_ids")
+
+    def __init__(
+        self,
+        prompt: Prompt,
+        salt: bytes,
+        hash_run: Callable[[bytes, bytes, ImageMarks], tuple[bytes, ...]] = hash_blocks,
+        *,
+        is_private: bool = False,
+    ) -> None:
         self.token_ids = prompt.token_ids
         self.salt = salt
+        self.hash_run = hash_run
         self.is_private = is_private  # its tokens must not appear in KV events
         self.image_marks = _image_marks(prompt)
         self.hashes: list[bytes] = []  # of the blocks that lie wholly inside the prompt, as far as they were needed
+
+    def hash_up_to(self, num_blocks: int) -> None:
+        """Fills `hashes`, a run at a time, until it has that many or the prompt has no more."""
+        num_full = len(self.token_ids) // TOKENS_PER_BLOCK
+        while (start := len(self.hashes)) < min(num_blocks, num_full):
+            end = min(start + BLOCKS_PER_RUN, num_full)
+            packed_ids = pack(self.token_ids[start * TOKENS_PER_BLOCK : end * TOKENS_PER_BLOCK]).tobytes()
+            hash_run = self.hash_run if end - start == BLOCKS_PER_RUN else hash_blocks
+            self.hashes += hash_run(self.hashes[-1] if start else self.salt, packed_ids, self.marks_in(start, end))
+
+    def marks_in(self, start: int, end: int) -> ImageMarks:
+        """Of the blocks from `start` to before `end`, numbered from `start`."""
+        return tuple((index - start, mark) for index, mark in self.image_marks.items() if start <= index < end)
 
 
 class BlockHashes:
@@ -33,20 +72,20 @@ class BlockHashes:
     def first(self, num_blocks: int) -> list[bytes]:
         """Those blocks must be full."""
         prompt = self.prompt
-        hashes, num_shared = prompt.hashes + self._own, len(prompt.token_ids) // TOKENS_PER_BLOCK
+        prompt.hash_up_to(num_blocks)
+        hashes = prompt.hashes + self._own
         for index in range(len(hashes), num_blocks):
-            parent, tokens = hashes[-1] if hashes else prompt.salt, array("I", self.token_ids(index))
-            hashes.append(sha256(parent + tokens.tobytes() + prompt.image_marks.get(index, b"")).digest())
-            (prompt.hashes if index < num_shared else self._own).append(hashes[-1])
+            parent, packed_ids = hashes[-1] if hashes else prompt.salt, pack(self.token_ids(index)).tobytes()
+            hashes += hash_blocks(parent, packed_ids, prompt.marks_in(index, index + 1))
+            self._own.append(hashes[-1])
         del hashes[num_blocks:]
         return hashes
 
     def token_ids(self, block_index: int) -> list[int]:
         prompt_ids, start = self.prompt.token_ids, block_index * TOKENS_PER_BLOCK
         end = start + TOKENS_PER_BLOCK
-        if end <= len(prompt_ids):
-            return prompt_ids[start:end]
-        return prompt_ids[start:] + self._output_ids[max(0, start - len(prompt_ids)) : end - len(prompt_ids)]
+        output_ids = self._output_ids[max(0, start - len(prompt_ids)) : max(0, end - len(prompt_ids))]
+        return [*prompt_ids[start:end], *output_ids]
 
 
 def _image_marks(prompt: Prompt) -> dict[int, bytes]:
@@ -54,5 +93,5 @@ def _image_marks(prompt: Prompt) -> dict[int, bytes]:
     marks: dict[int, bytes] = {}
     for image in prompt.images:
         index = min(image.positions) // TOKENS_PER_BLOCK
-        marks[index] = sha256(marks.get(index, b"") + image.digest + array("I", image.positions).tobytes()).digest()
+        marks[index] = sha256(marks.get(index, b"") + image.digest + pack(image.positions).tobytes()).digest()
     return marks

@@ -60,4 +60,5 @@ class KvConnector:
     def _digest(self, request: Request) -> bytes:
         prompt = request.submit.prompts[0]
         images = [(image.digest, image.positions) for image in prompt.images]
-        return sha256(encode([self._fingerprint, request.submit.cache_salt, prompt.token_ids, images])).digest()
+        token_ids = prompt.token_ids.tolist()  # the other engine may be of a release that knows no packed ids
+        return sha256(encode([self._fingerprint, request.submit.cache_salt, token_ids, images])).digest()

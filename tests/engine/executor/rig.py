@@ -20,6 +20,7 @@ from tailrace.ipc.codec import Decoder
 from tailrace.ipc.control import Addresses, Start
 from tailrace.ipc.generation import Prompt, Sampling
 from tailrace.ipc.settings import Settings
+from tailrace.ipc.token_ids import pack
 from tailrace.launcher.model import resolve_model
 from tests.servers import model_folder
 
@@ -79,7 +80,7 @@ def new_sequence(index, prompt, output, sampling):
         choice=0,
         sample=0,
         seed=sampling.get("seed", 0),
-        token_ids=prompt + output,
+        token_ids=pack(prompt + output),
         num_prompt_tokens=len(prompt),
         num_cached_tokens=0,
         sampling=Sampling(**sampling),
@@ -110,7 +111,8 @@ class Requests:
 
     def submit(self, prompt, n=1, **sampling):
         """Returns an output for each sample, filled in as the engine runs."""
-        prompt = prompt if isinstance(prompt, Prompt) else Prompt(encode(prompt) if isinstance(prompt, str) else prompt)
+        if not isinstance(prompt, Prompt):
+            prompt = Prompt(pack(encode(prompt) if isinstance(prompt, str) else prompt))
         self._num_requests += 1
         submit = event_log.Submit(
             self._num_requests, 0, [prompt], n, Sampling(**{"max_tokens": 24, "seed": 0, **sampling})

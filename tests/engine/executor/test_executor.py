@@ -11,6 +11,7 @@ from tailrace.engine.executor.pipeline import Pipeline
 from tailrace.engine.executor.warmup import warm_up
 from tailrace.ipc.generation import Image, Prompt
 from tailrace.ipc.plans import Plan
+from tailrace.ipc.token_ids import pack
 from tests.engine.executor.rig import REQUESTS, Engine, new_sequence, tiny_model
 from tests.servers import model_folder
 
@@ -108,7 +109,9 @@ def test_an_image_replaces_its_tokens_across_chunks_and_a_bad_one_fails_alone():
 
     shown = list(range(20, 32))
     engine = Engine(prepare=teach_images, max_num_batched_tokens=5)
-    prompts = [Prompt([3, *[1] * 12, 4], [Image(digest, list(range(1, 13)), {})]) for digest in (b"bad", bytes(shown))]
+    prompts = [
+        Prompt(pack([3, *[1] * 12, 4]), [Image(digest, list(range(1, 13)), {})]) for digest in (b"bad", bytes(shown))
+    ]
     [[bad], [good]] = engine.together([(prompt, {"logprobs": 1}) for prompt in prompts])
     assert (bad.error, bad.token_ids) == ("the image is torn", [])
     assert good == engine.generate([3, *shown, 4], logprobs=1)

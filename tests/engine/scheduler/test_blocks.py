@@ -1,14 +1,16 @@
 import random
+from functools import lru_cache
 
 import pytest
 
 from tailrace.engine.scheduler.kv_cache.block_pool import BlockPool
-from tailrace.engine.scheduler.kv_cache.hashes import BlockHashes, PromptHashes
+from tailrace.engine.scheduler.kv_cache.hashes import BLOCKS_PER_RUN, BlockHashes, PromptHashes, hash_blocks
 from tailrace.engine.scheduler.kv_cache.manager import KvCacheManager
 from tailrace.engine.scheduler.sequence import Request, Sequence, State
 from tailrace.ipc.event_log import Submit
 from tailrace.ipc.generation import Image, Prompt, Sampling
 from tailrace.ipc.plans import Capacity, Plan
+from tailrace.ipc.token_ids import pack
 
 
 def publish(pool, *hashes):
@@ -61,6 +63,20 @@ def test_samples_share_their_prompts_hashes_and_hash_as_one_long_prompt_would(pr
         number, num_blocks = chance.randrange(3), chance.randrange(6)
         assert samples[number].first(num_blocks) == as_prompt(shared.token_ids + outputs[number]).first(num_blocks)
     assert len(shared.hashes) == prompt_length // 16
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_later_turn_hashes_only_new_runs_and_gets_the_hashes_that_a_first_turn_would(seed):
+    chance, hash_run = random.Random(seed), lru_cache(hash_blocks)
+    token_ids, run_tokens = chance.choices(range(3), k=6000), BLOCKS_PER_RUN * 16
+    for salt, digest in (b"a", b"cat"), (b"b", b"cat"), (b"b", b"dog"):
+        num_misses = hash_run.cache_info().misses - (digest == b"dog")  # the run before the image is known
+        for length in sorted(chance.sample(range(1100, 6000), 6)):
+            prompt = Prompt(pack(token_ids[:length]), [Image(digest, [1030, 1031], {})])
+            remembered = BlockHashes(PromptHashes(prompt, salt, hash_run), [])
+            by_block = BlockHashes(PromptHashes(Prompt(pack(), prompt.images), salt), token_ids)
+            assert remembered.first(length // 16) == by_block.first(length // 16)
+            assert hash_run.cache_info().misses - num_misses == length // run_tokens
 
 
 def test_only_committed_tokens_are_reused_and_the_ranks_hear_of_each_block_once():

@@ -5,6 +5,7 @@ from typing import Any
 from smg_grpc_proto.generated import common_pb2
 
 from tailrace.ipc.generation import Array, Prompt
+from tailrace.ipc.token_ids import pack
 from tailrace.workers.images.preprocessed import Preprocessed
 from tailrace.workers.images.reader import load_images
 from tailrace.workers.job import Context
@@ -17,7 +18,7 @@ def read_images(request: Any, token_ids: list[int], context: Context) -> Prompt:
     if request.extra_mm_inputs or inputs.modality not in (common_pb2.MODALITY_UNSPECIFIED, common_pb2.IMAGE):
         raise ValueError("images are the only media that this engine takes")
     if not inputs.ListFields():
-        return Prompt(token_ids)
+        return Prompt(pack(token_ids))
     reader = load_images(context.model.folder)
     if reader is None:
         raise ValueError("this model takes no images")

@@ -3,6 +3,7 @@
 from typing import Any
 
 from tailrace.ipc.generation import Prompt
+from tailrace.ipc.token_ids import pack
 from tailrace.workers.job import Call, Context, Job
 from tailrace.workers.limits import check_choices
 from tailrace.workers.protocols.openai.completions_formatter import CompletionFormatter
@@ -47,7 +48,7 @@ def completions(call: Call, context: Context) -> Job:
         max_tokens = max(_DEFAULT_MAX_TOKENS, asked.min_tokens or 0)
     return Job(
         id=f"cmpl-{call.key}",
-        prompts=[Prompt(ids) for ids in token_ids],
+        prompts=[Prompt(pack(ids)) for ids in token_ids],
         prompt_texts=list(texts),
         sampling=asked.sampling(
             context,

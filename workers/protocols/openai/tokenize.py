@@ -37,7 +37,7 @@ def tokenize(call: Call, context: Context) -> Reply:
         conversation, add_special_tokens = call.read(Conversation), bool(asked.add_special_tokens)
         text = render(conversation, call.created, context)
         prompt = prompt_with_images(conversation, text, context, add_special_tokens)
-        token_ids = prompt.token_ids if prompt else _encode(text, context, add_special_tokens)
+        token_ids = prompt.token_ids.tolist() if prompt else _encode(text, context, add_special_tokens)
     pieces = list(map(context.tokenizer.piece, token_ids)) if asked.return_token_strs else None
     answer = {"count": len(token_ids), "max_model_len": context.model.max_model_len}
     return Reply(msgspec.json.encode({**answer, "tokens": token_ids, "token_strs": pieces}))

@@ -141,7 +141,7 @@ def test_an_image_in_a_data_url_reaches_the_rank_in_its_place_among_the_text():
     [image] = new.images
     assert real(VISION).decode(new.token_ids[: image.positions[0]]).startswith("<|im_start|>User: See<fake_token")
     assert {real(VISION).piece(new.token_ids[position]) for position in image.positions} == {"<image>"}
-    assert Rig(model=VISION).ask("/tokenize", {"messages": messages}).json()["tokens"] == new.token_ids
+    assert Rig(model=VISION).ask("/tokenize", {"messages": messages}).json()["tokens"] == new.token_ids.tolist()
 
 
 def test_sampling_fields_reach_the_rank():
@@ -151,7 +151,7 @@ def test_sampling_fields_reach_the_rank():
     )  # fmt: skip
     assert (new.sampling.max_tokens, new.sampling.top_k, new.sampling.logit_bias) == (7, 0, {5: -2})
     assert new.sampling.banned == [[9], real(SMOL).encode("owl"), real(SMOL).encode(" owl")]
-    assert new.token_ids == [5, 6]
+    assert new.token_ids.tolist() == [5, 6]
 
 
 def test_completions_default_to_sixteen_tokens_and_null_lifts_that():
