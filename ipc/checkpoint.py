@@ -9,6 +9,8 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
+from tailrace.ipc.wrappers import WRAPPERS, unwrap
+
 # All that it takes to turn a request into token ids and back, as patterns: no weights.
 TEXT_FILES = (
     *("config.json", "generation_config.json", "*processor_config.json"),
@@ -27,8 +29,9 @@ def read_config(folder: str | Path) -> dict[str, Any]:
 
 
 def text_config(config: dict[str, Any]) -> dict[str, Any]:
-    """A model that also takes images keeps its decoder's keys one level down."""
-    return config | (config.get("text_config") or {})
+    """All the keys on one level. A model that also takes images keeps its decoder's one level down, and those win."""
+    inner = unwrap(config) if str(config.get("model_type")) in WRAPPERS else config.get("text_config") or {}
+    return config | {key: value for key, value in inner.items() if value is not None}
 
 
 def image_processor_config(folder: str | Path) -> dict[str, Any]:

@@ -43,14 +43,29 @@ class PagedBatch:
     state_sources: Tensor  # [sequences]
     state_targets: Tensor  # [tokens]
     max_query_length: int
+    # [tokens]: the index in its sequence of the last token that each may see, from its own to the step's last. Gemma
+    # attends both ways within an image. Only a spec with `sees_ahead` reads it; None means each token's own index.
+    last_visible: Tensor | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class HeadNorm:
     """RMS norm of each query and key head, ahead of the rotation."""
 
-    query_weight: Tensor  # [head_dim], of the back end's dtype
+    query_weight: Tensor  # float32 [head_dim]
     key_weight: Tensor
+    eps: float
+    norms_values: bool = False  # each value head is normed too, with no weight
+
+
+@dataclass(frozen=True, slots=True)
+class SplitNorm:
+    """RMS norm of a vector that is split among ranks. This rank has a run of columns, which others may also have."""
+
+    start: int  # the first column of the run
+    weight: Tensor  # float32, for each column of the run
+    counted: range  # the columns whose squares this rank contributes, so that the sum over ranks has each once
+    size: int  # of the whole vector
     eps: float
 
 
@@ -65,7 +80,14 @@ class AttentionSpec:
     # element i + rotary_dim / 2, and elements from rotary_dim on stay as they are.
     rotary: Tensor | None = None
     head_norm: HeadNorm | None = None
-    window: int | None = None  # a token sees this many tokens, itself included
+    window: int | None = None  # a token sees this many tokens back, itself included
+    is_chunked: bool = False  # instead, it sees back to the last multiple of `window`
+    sees_ahead: bool = False  # it also sees on to `PagedBatch.last_visible`
+    query_scales: Tensor | None = None  # float32 [positions]: a factor for the queries at each
+    logit_cap: float | None = None  # a scaled score s becomes cap * tanh(s / cap)
+    sinks: Tensor | None = None  # float32 [heads]: one more score in each head's softmax, which has no value
+    has_gate: bool = False  # each query head is followed by as many gates, whose sigmoids multiply its output
+    writes_cache: bool = True  # if not, there are only queries, and an earlier layer has cached this step's tokens
 
     @property
     def num_heads(self) -> int:
@@ -74,6 +96,11 @@ class AttentionSpec:
     @property
     def num_kv_heads(self) -> int:
         return self.kv_head_of[-1] + 1
+
+    @property
+    def input_width(self) -> int:
+        """Of the `qkv` of `Backend.attention`."""
+        return ((1 + self.has_gate) * self.num_heads + 2 * self.writes_cache * self.num_kv_heads) * self.head_dim
 
 
 class Matrix:
@@ -91,7 +118,7 @@ class Backend(ABC):
 
     name: str
     device: torch.device
-    dtype: torch.dtype  # of activations and norm weights; packed weights may be narrower
+    dtype: torch.dtype  # of activations; norm weights are float32, and packed weights may be narrower
     cache_dtype: torch.dtype
     is_moe_capturable = False  # `moe` never makes the host wait for the device, so it may go in a CUDA graph
 
@@ -169,6 +196,30 @@ class Backend(ABC):
         """Add `x` to `residual` in place, and return the sum's `rms_norm`."""
 
     @abstractmethod
+    def sum_squares(self, x: Tensor, norms: tuple[SplitNorm, ...]) -> Tensor:
+        """Float32 `[tokens, norms]`: the sum of the squares of each one's `counted` columns."""
+
+    @abstractmethod
+    def split_rms_norm(self, x: Tensor, sums: Tensor, norms: tuple[SplitNorm, ...]) -> Tensor:
+        """Norm each one's columns of `x` in place, given the total of `sum_squares` over the ranks. Returns `x`."""
+
+    @abstractmethod
+    def add(self, x: Tensor, other: Tensor, scale: float = 1.0) -> Tensor:
+        """`(x + other) * scale`, in place of `x`."""
+
+    @abstractmethod
+    def multiply(self, x: Tensor, other: Tensor) -> Tensor:
+        """`x * other`, in place of `x`."""
+
+    @abstractmethod
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        """`cap * tanh(x / cap)`, in place of `x`."""
+
+    @abstractmethod
+    def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
+        """`x[:, start:stop]`, as a new tensor."""
+
+    @abstractmethod
     def new_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> BlockCache:
         """A cache of zeros. On a CPU, a block takes memory only once it is written."""
 
@@ -190,7 +241,7 @@ class Backend(ABC):
     def attention(self, qkv: Tensor, spec: AttentionSpec, cache: LayerCache, batch: PagedBatch) -> Tensor:
         """Norm and rotate queries and keys, cache every token's key and value, then attend causally over the cache.
 
-        `qkv` is `[tokens, (heads + 2 * kv_heads) * head_dim]`: queries, keys, values. It may be overwritten.
+        `qkv` is `[tokens, spec.input_width]`: queries, keys, values. It may be overwritten.
         The result is `[tokens, heads * head_dim]`.
         """
 

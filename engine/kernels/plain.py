@@ -17,6 +17,7 @@ from tailrace.engine.kernels.backend import (
     LayerCache,
     Matrix,
     PagedBatch,
+    SplitNorm,
 )
 from tailrace.engine.kernels.caches import BlockCache
 from tailrace.engine.kernels.experts import (
@@ -111,33 +112,64 @@ class PlainBackend(Backend):
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         return self.rms_norm(residual.add_(x), weight, eps)
 
+    def sum_squares(self, x: Tensor, norms: tuple[SplitNorm, ...]) -> Tensor:
+        return torch.stack([x[:, norm.counted.start : norm.counted.stop].float().square().sum(1) for norm in norms], 1)
+
+    def split_rms_norm(self, x: Tensor, sums: Tensor, norms: tuple[SplitNorm, ...]) -> Tensor:
+        for norm, total in zip(norms, sums.unbind(1), strict=True):
+            own = x.narrow(1, norm.start, len(norm.weight))
+            own.copy_(own * torch.rsqrt(total[:, None] / norm.size + norm.eps) * norm.weight)
+        return x
+
+    def add(self, x: Tensor, other: Tensor, scale: float = 1.0) -> Tensor:
+        return x.add_(other) if scale == 1 else x.add_(other).mul_(scale)
+
+    def multiply(self, x: Tensor, other: Tensor) -> Tensor:
+        return x.mul_(other)
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return x.div_(cap).tanh_().mul_(cap)
+
+    def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
+        return x[:, start:stop].clone(memory_format=torch.contiguous_format)
+
     def new_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> BlockCache:
         shape = (2, num_blocks, num_kv_heads, TOKENS_PER_BLOCK, head_dim)
         return PlainCache(*zeros(shape, self.cache_dtype, self.device))
 
     def attention(self, qkv: Tensor, spec: AttentionSpec, cache: LayerCache, batch: PagedBatch) -> Tensor:
         assert isinstance(cache, PlainCache)
-        heads = qkv.unflatten(1, (-1, spec.head_dim))
-        queries, keys, values = heads.split([spec.num_heads, spec.num_kv_heads, spec.num_kv_heads], dim=1)
-        if norm := spec.head_norm:
-            queries = self.rms_norm(queries, norm.query_weight, norm.eps)
-            keys = self.rms_norm(keys, norm.key_weight, norm.eps)
-        if spec.rotary is not None:
-            angles = spec.rotary[batch.positions]
-            queries, keys = rotate(queries, angles), rotate(keys, angles)
+        heads, num_query_parts = qkv.unflatten(1, (-1, spec.head_dim)), (1 + spec.has_gate) * spec.num_heads
+        queries, norm = heads[:, : num_query_parts : 1 + spec.has_gate], spec.head_norm
+        queries = self._norm_and_rotate(queries, norm.query_weight if norm else None, spec, batch)
+        if spec.query_scales is not None:
+            queries = (queries * spec.query_scales[batch.positions, None, None]).to(qkv.dtype)
 
         slots, tables = batch.slots[cache.group], batch.block_tables[cache.group]
-        blocks, offsets = slots // TOKENS_PER_BLOCK, slots % TOKENS_PER_BLOCK
-        cache.keys[blocks, :, offsets] = keys.to(cache.keys.dtype)
-        cache.values[blocks, :, offsets] = values.to(cache.values.dtype)
+        if spec.writes_cache:
+            keys, values = heads[:, num_query_parts:].chunk(2, dim=1)
+            keys = self._norm_and_rotate(keys, norm.key_weight if norm else None, spec, batch)
+            if norm and norm.norms_values:
+                values = functional.rms_norm(values.float(), (spec.head_dim,), eps=norm.eps)
+            blocks, offsets = slots // TOKENS_PER_BLOCK, slots % TOKENS_PER_BLOCK
+            cache.keys[blocks, :, offsets] = keys.to(cache.keys.dtype)
+            cache.values[blocks, :, offsets] = values.to(cache.values.dtype)
 
         output: Tensor = queries.new_empty(queries.shape)
         starts = batch.query_starts.tolist()
         for sequence, context_length in enumerate(batch.context_lengths.tolist()):
             rows = slice(starts[sequence], starts[sequence + 1])
             if rows.start < rows.stop:
-                output[rows] = _attend(queries[rows], spec, cache, tables[sequence], context_length)
+                last = batch.last_visible[rows] if spec.sees_ahead and batch.last_visible is not None else None
+                output[rows] = _attend(queries[rows], spec, cache, tables[sequence], context_length, last)
+        if spec.has_gate:
+            output *= heads[:, 1:num_query_parts:2].sigmoid()
         return output.flatten(1)
+
+    def _norm_and_rotate(self, heads: Tensor, weight: Tensor | None, spec: AttentionSpec, batch: PagedBatch) -> Tensor:
+        if spec.head_norm and weight is not None:
+            heads = PlainBackend.rms_norm(self, heads, weight, spec.head_norm.eps)  # a subclass's takes only rows
+        return heads if spec.rotary is None else rotate(heads, spec.rotary[batch.positions])
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         return logits.log_softmax(-1)
@@ -158,7 +190,14 @@ def rotate(heads: Tensor, angles: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1).to(heads.dtype)
 
 
-def _attend(queries: Tensor, spec: AttentionSpec, cache: PlainCache, table: Tensor, context_length: int) -> Tensor:
+def _attend(
+    queries: Tensor,
+    spec: AttentionSpec,
+    cache: PlainCache,
+    table: Tensor,
+    context_length: int,
+    last_visible: Tensor | None,
+) -> Tensor:
     """One sequence, whose `[tokens, heads, head_dim]` queries are the last of its context."""
     oldest = max(context_length - len(queries) + 1 - (spec.window or context_length), 0)
     blocks = table[oldest // TOKENS_PER_BLOCK : -(-context_length // TOKENS_PER_BLOCK)]
@@ -168,12 +207,22 @@ def _attend(queries: Tensor, spec: AttentionSpec, cache: PlainCache, table: Tens
         for stored in (cache.keys, cache.values)
     )  # each [heads, tokens seen, head_dim]
     tokens = torch.arange(oldest, context_length, device=queries.device)
-    age = tokens[-len(queries) :, None] - tokens
-    visible = (age >= 0) & (age < (spec.window or context_length))
-    attended = functional.scaled_dot_product_attention(
-        queries.transpose(0, 1)[None], keys[None], values[None], visible, scale=spec.scale
-    )
-    return attended[0].transpose(0, 1)
+    own, window = tokens[-len(queries) :, None], spec.window or context_length
+    first = own - own % window if spec.is_chunked else own - window + 1
+    visible = (tokens >= first) & (tokens <= (own if last_visible is None else last_visible[:, None]))
+    queries = queries.transpose(0, 1)
+    if spec.logit_cap is None and spec.sinks is None:  # this never holds all the scores at once
+        attended = functional.scaled_dot_product_attention(
+            queries[None], keys[None], values[None], visible, scale=spec.scale
+        )
+        return attended[0].transpose(0, 1)
+    scores = queries.float() @ keys.float().mT * spec.scale
+    if spec.logit_cap is not None:
+        scores = spec.logit_cap * torch.tanh(scores / spec.logit_cap)
+    scores.masked_fill_(~visible, -torch.inf)
+    if spec.sinks is not None:
+        scores = torch.cat([scores, spec.sinks[:, None, None].expand(-1, len(own), 1)], dim=-1)
+    return (scores.softmax(-1)[..., : len(tokens)].to(values.dtype) @ values).transpose(0, 1)
 
 
 def cut_logits(logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Grouped-query attention on the paged cache. A rank holds some query heads, and the KV heads that they read."""
 
-from typing import NamedTuple
+from dataclasses import replace
+from typing import NamedTuple, TypedDict, Unpack
 
 from torch import Tensor
 
@@ -21,8 +22,25 @@ class Heads(NamedTuple):
     head_dim: int
 
 
+class Options(TypedDict, total=False):
+    """The fields of `AttentionSpec` that a family sets as they are. `scale` defaults to 1 / sqrt(head_dim)."""
+
+    scale: float
+    window: int | None
+    is_chunked: bool
+    sees_ahead: bool
+    query_scales: Tensor | None
+    logit_cap: float | None
+    has_gate: bool  # `q_proj` holds each head's gates after its queries
+    head_norm: HeadNorm | None  # for one that the checkpoint has no weights for; otherwise pass `qk_norm`
+
+
 class Attention(Layer):
-    """`qk_norm` norms each query and key head ahead of the rotation; `window` limits how far back a token sees."""
+    """Reads `q_proj`, `k_proj`, `v_proj` and `o_proj`; with `qk_norm`, `q_norm` and `k_norm`; with `sinks`, `sinks`.
+
+    `v_norm` adds a norm without weights on the values to those of `qk_norm`. With `cache_of` it projects no keys or
+    values, and attends over those of that earlier layer.
+    """
 
     def __init__(
         self,
@@ -31,34 +49,47 @@ class Attention(Layer):
         heads: Heads,
         rotary: Tensor | None,
         *,
-        window: int | None = None,
         qkv_bias: bool = False,
         output_bias: bool = False,
         qk_norm: bool = False,
+        v_norm: bool = False,
+        sinks: bool = False,
+        cache_of: Layer | None = None,
+        **options: Unpack[Options],
     ) -> None:
         super().__init__(loader, norm)
         num_heads, num_kv_heads, head_dim = heads
         shards = split_heads(num_heads, num_kv_heads, self.group.size)
         own = shards[self.group.rank]
-        queries, kv = (range(share.start * head_dim, share.stop * head_dim) for share in (own.queries, own.kv))
-        self._qkv = column_parallel(
-            norm.size,
-            (loader.at("q_proj"), num_heads * head_dim, queries),
-            (loader.at("k_proj"), num_kv_heads * head_dim, kv),
-            (loader.at("v_proj"), num_kv_heads * head_dim, kv),
-            bias=qkv_bias,
-        )
-        self._output = row_parallel(loader.at("o_proj"), num_heads * head_dim, queries, norm.size, output_bias)
-        head_norm = None
         if qk_norm:
-            query_norm, key_norm = (RmsNorm(loader.at(name), head_dim, norm.eps) for name in ("q_norm", "k_norm"))
-            head_norm = HeadNorm(query_norm.weight, key_norm.weight, norm.eps)
-        self._spec = AttentionSpec(own.kv_head_of, head_dim, head_dim**-0.5, rotary, head_norm, window)
-        kv_heads = tuple((shard.kv.start, shard.kv.stop) for shard in shards)
-        self.cache_spec = Window(kv_heads, head_dim, window) if window else Full(kv_heads, head_dim)
+            query_weight = norm.like(loader.at("q_norm"), head_dim).weight
+            key_weight = query_weight if cache_of else norm.like(loader.at("k_norm"), head_dim).weight
+            options["head_norm"] = HeadNorm(query_weight, key_weight, norm.eps, v_norm)
+        own_sinks = loader.vector("sinks", num_heads)[own.queries.start : own.queries.stop].clone() if sinks else None
+        spec = AttentionSpec(own.kv_head_of, head_dim, head_dim**-0.5, rotary, sinks=own_sinks)
+        self._spec = spec = replace(spec, writes_cache=cache_of is None, **options)
+
+        query_dim = (1 + spec.has_gate) * head_dim
+        projections = [(loader.at("q_proj"), num_heads * query_dim, features(own.queries, query_dim))]
+        self.cache_of = cache_of
+        if spec.writes_cache:
+            kv = num_kv_heads * head_dim, features(own.kv, head_dim)
+            projections += [(loader.at("k_proj"), *kv), (loader.at("v_proj"), *kv)]
+            kv_heads = tuple((shard.kv.start, shard.kv.stop) for shard in shards)
+            self.cache_spec = Window(kv_heads, head_dim, spec.window) if spec.window else Full(kv_heads, head_dim)
+        self._qkv = column_parallel(norm.size, *projections, bias=qkv_bias)
+        inputs = num_heads * head_dim, features(own.queries, head_dim)
+        self._output = row_parallel(loader.at("o_proj"), *inputs, norm.size, output_bias)
 
     def forward(self, residual: Tensor, update: Tensor | None, batch: PagedBatch, cache: LayerCache | None) -> Tensor:
         assert cache is not None
-        x = self.backend.linear(self.norm(residual, update), self._qkv)
-        x = self.backend.attention(x, self._spec, cache, batch)
+        x = self.backend.attention(self.project(self.norm(residual, update)), self._spec, cache, batch)
         return self.all_reduce(self.backend.linear(x, self._output))
+
+    def project(self, x: Tensor) -> Tensor:
+        """The `qkv` of `Backend.attention`."""
+        return self.backend.linear(x, self._qkv)
+
+
+def features(heads: range, head_dim: int) -> range:
+    return range(heads.start * head_dim, heads.stop * head_dim)

@@ -17,6 +17,7 @@ class Layer(ABC):
     """
 
     cache_spec: CacheSpec | None = None
+    cache_of: "Layer | None" = None  # an earlier layer whose cache it reads, instead of having its own
     is_capturable = True  # it never makes the host wait for the device, so it may go in a CUDA graph
 
     def __init__(self, loader: Loader, norm: RmsNorm) -> None:
@@ -29,3 +30,11 @@ class Layer(ABC):
     def all_reduce(self, share: Tensor) -> Tensor:
         """The sum over the ranks of a `row_parallel` product."""
         return share if self.group.size == 1 else self.backend.fallback(self.group.all_reduce, share)
+
+
+class StreamEdit(ABC):
+    """A step with no cache that may change the residual stream itself, or read what `Model.embed` gave each token."""
+
+    @abstractmethod
+    def forward(self, residual: Tensor, update: Tensor | None, inputs: Tensor) -> Tensor | None:
+        """Returns what is yet to be added to `residual`. `inputs` keep their values if they are wider than it."""

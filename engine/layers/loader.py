@@ -1,10 +1,12 @@
 """What a layer needs to load itself. Each matrix is sliced, packed and dropped before the next is read."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from tailrace.engine.distributed.group import RankGroup
@@ -12,6 +14,13 @@ from tailrace.engine.kernels.backend import Backend
 from tailrace.engine.layers.sharding import TILE_WIDTH, split
 from tailrace.engine.quantization.format import CheckpointFormat
 from tailrace.engine.weights import Weights
+
+
+class Part(NamedTuple):
+    """Where a projection's outputs are, among those of the fused matrix that holds them."""
+
+    start: int
+    total: int
 
 
 @dataclass(frozen=True)
@@ -25,14 +34,34 @@ class Loader:
     group: RankGroup
     max_model_len: int
     on_progress: Callable[[int, int], None]
+    head: str = "lm_head"  # the module that gives the logits
+    aliases: Mapping[str, tuple[str, Part | None]] = field(default_factory=dict)  # where its children really are
+    part: Part | None = None
     module: str = "model"
     is_expert_parallel: bool = False  # a rank holds some experts whole, instead of a slice of each
 
     def at(self, child: str) -> "Loader":
-        return replace(self, module=f"{self.module}.{child}")
+        name, part = self.aliases.get(child, (child, None))
+        return replace(self, module=f"{self.module}.{name}", aliases={}, part=part)
 
     def at_root(self, module: str) -> "Loader":
-        return replace(self, module=module)
+        return replace(self, module=module, aliases={}, part=None)
+
+    def renamed(self, **names: str) -> "Loader":
+        """For a checkpoint with other names for the children that a layer asks for, as in `o_proj="out_proj"`."""
+        return replace(self, aliases={**self.aliases, **{child: (name, None) for child, name in names.items()}})
+
+    def fused(self, name: str, **outputs: int) -> "Loader":
+        """For a checkpoint that stores these children, with so many outputs each, end to end in one matrix."""
+        aliases, start = dict(self.aliases), 0
+        for child, count in outputs.items():
+            aliases[child] = name, Part(start, sum(outputs.values()))
+            start += count
+        return replace(self, aliases=aliases)
+
+    def skip(self) -> None:
+        """The checkpoint may have tensors of this module, and they have no bearing on the answer."""
+        self.weights.unread -= {name for name in self.weights.unread if name.startswith(f"{self.module}.")}
 
     def is_stored(self) -> bool:
         """Whether the checkpoint has any tensor of this module. Their names depend on the format."""
@@ -42,8 +71,15 @@ class Loader:
         """A tensor that no format quantizes, such as a bias. It is a view of the file: copy what is to be kept."""
         return self.weights.read(f"{self.module}.{name}", *shape)
 
+    def vector(self, name: str, size: int) -> Tensor:
+        """A float32 copy on the back end's device."""
+        return self.tensor(name, size).to(self.backend.device, torch.float32, copy=True)
+
     def matrix(self, shape: tuple[int, int], outputs: range | None = None, inputs: range | None = None) -> Tensor:
         """The given outputs and inputs of this module's matrix; by default, all of them."""
+        if self.part:
+            own = range(self.part.start, self.part.start + shape[0])
+            outputs, shape = own[outputs.start : outputs.stop] if outputs else own, (self.part.total, shape[1])
         parts, multiples = [], (self.format.output_multiple, self.format.input_multiple)
         for share, size, multiple in zip((outputs, inputs), shape, multiples, strict=True):
             start, stop = (0, size) if share is None else (share.start, share.stop)

@@ -11,8 +11,8 @@ from tailrace.engine.kernels.backend import LayerCache, PagedBatch
 from tailrace.engine.kernels.experts import ExpertsSpec, Routing
 from tailrace.engine.layers.expert_layouts import StackedLayout, expert_reader, pass_over
 from tailrace.engine.layers.layer import Layer
-from tailrace.engine.layers.linear import column_parallel, gated_column_parallel, row_parallel
 from tailrace.engine.layers.loader import Loader
+from tailrace.engine.layers.mlp import FeedForward
 from tailrace.engine.layers.norm import RmsNorm
 from tailrace.engine.layers.sharding import split
 
@@ -100,20 +100,12 @@ class SharedExpert:
         output_gate: Loader | None = None,
     ) -> None:
         self._backend = backend = loader.backend
-        own = loader.split(width, "features of the shared expert")[loader.group.rank]
-        gate, up = ((loader.at(name), width, own) for name in ("gate_proj", "up_proj"))
-        if gated:
-            self._up = gated_column_parallel(hidden_size, gate, up, bias)
-        else:
-            self._up = column_parallel(hidden_size, up, bias=bias)
-        self._multiply, self._activation = backend.gated_linear if gated else backend.activated_linear, activation
-        self._down = row_parallel(loader.at("down_proj"), width, own, hidden_size, bias)
+        self._feed_forward = FeedForward(loader, hidden_size, width, activation, gated=gated, bias=bias)
         self._gate = backend.pack_router(output_gate.matrix((1, hidden_size))) if output_gate else None
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         """This rank's share of the result, and the logit of its gate."""
-        share = self._backend.linear(self._multiply(x, self._up, self._activation), self._down)
-        return share, self._backend.linear(x, self._gate) if self._gate else None
+        return self._feed_forward(x), self._backend.linear(x, self._gate) if self._gate else None
 
 
 class Moe(Layer):

@@ -6,11 +6,15 @@ from tailrace.engine.layers.loader import Loader
 
 
 class RmsNorm:
-    """Every rank holds the whole weight."""
+    """It multiplies by `offset` + the stored weight. Every rank holds the whole weight."""
 
-    def __init__(self, loader: Loader, size: int, eps: float) -> None:
-        self._backend, self.size, self.eps = loader.backend, size, eps
-        self.weight = loader.tensor("weight", size).to(loader.backend.device, loader.backend.dtype, copy=True)
+    def __init__(self, loader: Loader, size: int, eps: float, offset: float = 0) -> None:
+        self._backend, self.size, self.eps, self._offset = loader.backend, size, eps, offset
+        self.weight = loader.vector("weight", size).add_(offset)  # in 16 bits, 1 + w would lose most of a small w
+
+    def like(self, loader: Loader, size: int) -> "RmsNorm":
+        """Another norm of this kind."""
+        return RmsNorm(loader, size, self.eps, self._offset)
 
     def __call__(self, x: Tensor, update: Tensor | None = None) -> Tensor:
         """Add `update` to `x` in place, if there is one, and return the norm of `x`."""

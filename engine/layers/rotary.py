@@ -31,6 +31,7 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
     rope_type: Kind
     rope_theta: float
     original_max_position_embeddings: int
+    partial_rotary_factor: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
     factor: float | None = None
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
@@ -42,9 +43,16 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
     truncate: bool = True
 
 
-def rotary_table(config: RotaryConfig, head_dim: int, loader: Loader) -> Tensor:
-    """As `AttentionSpec.rotary` takes it. Layers with the same parameters should share one."""
-    rope, num_positions = _parse(config), loader.max_model_len
+def rotary_table(config: RotaryConfig, head_dim: int, loader: Loader, *, partial: bool = False) -> Tensor:
+    """As `AttentionSpec.rotary` takes it. Layers with the same parameters should share one.
+
+    `partial` is for the families that rotate only the `partial_rotary_factor` of each head that comes first.
+    """
+    rope, num_positions = parse_rope(config), loader.max_model_len
+    if rope.partial_rotary_factor != 1 and not partial:
+        raise ValueError("partial_rotary_factor is not supported in this family")
+    if (head_dim := int(head_dim * rope.partial_rotary_factor)) % 2 or not head_dim:
+        raise ValueError(f"config.json: RoPE turns pairs of a head's elements, and cannot turn {head_dim} elements")
     factor = rope.factor or config.max_position_embeddings / rope.original_max_position_embeddings
     frequencies = 1.0 / rope.rope_theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
     amplitude = 1.0
@@ -64,15 +72,16 @@ def rotary_table(config: RotaryConfig, head_dim: int, loader: Loader) -> Tensor:
     return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(amplitude).to(loader.backend.device)
 
 
-def _parse(config: RotaryConfig) -> Rope:
+def parse_rope(config: RotaryConfig) -> Rope:
     given = config.rope_scaling or config.rope_parameters or {}
     kind = given.get("rope_type", given.get("type", "default"))
+    if kind == "mrope":  # Qwen-VL's name for plain frequencies on three axes, which are all the same for text
+        kind = "default"
     if kind not in KINDS:
         raise ValueError(f"RoPE scaling {kind!r} is not supported in this family, only {', '.join(KINDS)}")
     if any(isinstance(value, dict) for value in given.values()):
         raise ValueError("RoPE parameters by layer type are not supported in this family")
-    if given.get("partial_rotary_factor", config.partial_rotary_factor) not in (None, 1):
-        raise ValueError("partial_rotary_factor is not supported in this family")
+    given = given | {"partial_rotary_factor": given.get("partial_rotary_factor") or config.partial_rotary_factor or 1}
     defaults = {"rope_theta": config.rope_theta, "original_max_position_embeddings": config.max_position_embeddings}
     if config.original_max_position_embeddings:  # as in transformers, the outer one wins
         given = given | {"original_max_position_embeddings": config.original_max_position_embeddings}

@@ -3,35 +3,43 @@
 import torch
 from torch import Tensor
 
-from tailrace.engine.kernels.backend import Matrix
 from tailrace.engine.layers.loader import Loader
+
+
+class Embeddings:
+    """A row for each token, times `scale`."""
+
+    def __init__(self, loader: Loader, vocab_size: int, width: int, scale: float = 1.0) -> None:
+        self._backend, self._group = loader.backend, loader.group
+        self.ranges = loader.split(vocab_size, "tokens")
+        self._own = self.ranges[self._group.rank]
+        self._scale = torch.tensor(scale, dtype=self._backend.dtype).item()  # transformers rounds it too
+        self.matrix = self._backend.pack_vocabulary(loader.matrix((vocab_size, width), outputs=self._own))
+
+    def __call__(self, token_ids: Tensor) -> Tensor:
+        if self._group.size == 1:
+            rows = self._backend.embed(token_ids, self.matrix)
+        else:
+            # Each rank gives zeros for the tokens of the others, so the sum over ranks has every row once.
+            nearest = token_ids.clamp(self._own.start, self._own.stop - 1)
+            rows = self._backend.embed(nearest - self._own.start, self.matrix)
+            rows.copy_(self._group.all_reduce(rows.masked_fill_((nearest != token_ids)[:, None], 0)))
+        return rows if self._scale == 1 else rows.mul_(self._scale)
 
 
 class Vocabulary:
     """From token ids to hidden states, and back to logits. When they are tied, both use one matrix."""
 
-    def __init__(self, embeddings: Loader, head: Loader, vocab_size: int, hidden_size: int, *, tied: bool) -> None:
-        self._backend, self._group = embeddings.backend, embeddings.group
-        self.ranges = embeddings.split(vocab_size, "tokens")
-        self._own, shape = self.ranges[self._group.rank], (vocab_size, hidden_size)
-
-        def pack(loader: Loader) -> Matrix:
-            return self._backend.pack_vocabulary(loader.matrix(shape, outputs=self._own))
-
-        stored = [loader for loader in (embeddings, head) if loader.is_stored()] or [embeddings]
+    def __init__(
+        self, table: Loader, head: Loader, vocab_size: int, hidden_size: int, *, tied: bool, scale: float = 1.0
+    ) -> None:
+        self._backend, shape = table.backend, (vocab_size, hidden_size)
+        stored = [loader for loader in (table, head) if loader.is_stored()] or [table]
         # As in transformers, a checkpoint that holds two different matrices is not tied after all.
-        if tied and (len(stored) == 1 or torch.equal(embeddings.matrix(shape), head.matrix(shape))):
-            self.embeddings = self.head = pack(stored[0])
-        else:
-            self.embeddings, self.head = pack(embeddings), pack(head)
-
-    def embed(self, token_ids: Tensor) -> Tensor:
-        if self._group.size == 1:
-            return self._backend.embed(token_ids, self.embeddings)
-        # Each rank gives zeros for the tokens of the others, so the sum over ranks has every row once.
-        nearest = token_ids.clamp(self._own.start, self._own.stop - 1)
-        rows = self._backend.embed(nearest - self._own.start, self.embeddings)
-        return rows.copy_(self._group.all_reduce(rows.masked_fill_((nearest != token_ids)[:, None], 0)))
+        tied = tied and (len(stored) == 1 or torch.equal(table.matrix(shape), head.matrix(shape)))
+        self.embed = Embeddings(stored[0] if tied else table, *shape, scale)
+        self.ranges, self.embeddings = self.embed.ranges, self.embed.matrix
+        self.head = self.embeddings if tied else Embeddings(head, *shape).matrix
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._backend.logits(hidden, self.head)

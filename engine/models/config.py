@@ -3,7 +3,7 @@
 A key that a family does not declare has no effect in transformers' code for that family, so it has none here.
 """
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import msgspec
 
@@ -27,6 +27,8 @@ class DecoderConfig(RotaryConfig, frozen=True, kw_only=True):
     rms_norm_eps: float = 1e-6
     tie_word_embeddings: bool = False
     is_causal: bool = True
+
+    norm_offset: ClassVar[float] = 0  # 1 in the families whose norms multiply by 1 + w
 
     @classmethod
     def parse(cls, raw: dict[str, Any]) -> Self:
@@ -52,7 +54,7 @@ class DecoderConfig(RotaryConfig, frozen=True, kw_only=True):
 
     def norm(self, loader: Loader) -> RmsNorm:
         """A norm of the residual stream."""
-        return RmsNorm(loader, self.hidden_size, self.rms_norm_eps)
+        return RmsNorm(loader, self.hidden_size, self.rms_norm_eps, self.norm_offset)
 
     def layer_windows(self, window: int | None, layer_types: list[str] | None, first: int = 0) -> list[int | None]:
         """`window` for the layers that `layer_types` marks as sliding or, without that key, for all from `first` on."""

@@ -12,9 +12,11 @@ from tailrace.engine.kernels.backend import Backend
 from tailrace.engine.layers import Loader
 from tailrace.engine.models.model import Model
 from tailrace.engine.models.registry import FAMILIES, architecture, find_family
+from tailrace.engine.models.skipped import TOWERS, refuse_unread
+from tailrace.engine.models.wrapper import load_decoder, wraps_a_family
 from tailrace.engine.quantization import select_format
 from tailrace.engine.weights import Checkpoint, RandomWeights
-from tailrace.ipc.checkpoint import read_config
+from tailrace.ipc.checkpoint import read_config, text_config
 
 
 def load_model(
@@ -31,12 +33,15 @@ def load_model(
     """This rank's shard, for positions below `max_model_len`. `on_progress` is told (parts done, parts in all)."""
     folder = Path(folder)
     raw = read_config(folder)
-    checkpoint_format = select_format(raw)
+    checkpoint_format = select_format(text_config(raw))
     on_progress = on_progress or (lambda done, total: None)
     weights = RandomWeights(backend.device, _declared_dtype(raw)) if dummy else Checkpoint(folder)
-    if family := find_family(raw):
-        loader = Loader(folder, weights, checkpoint_format, backend, group, max_model_len, on_progress)
-        return family.load(raw, replace(loader, is_expert_parallel=expert_parallel))
+    loader = Loader(folder, weights, checkpoint_format, backend, group, max_model_len, on_progress)
+    loader = replace(loader, is_expert_parallel=expert_parallel)
+    if (family := find_family(raw)) or wraps_a_family(raw):
+        model = family.load(raw, loader) if family else load_decoder(raw, loader)
+        refuse_unread(weights.unread, raw, TOWERS if wraps_a_family(raw) else ())
+        return model
 
     name = architecture(raw, str(raw.get("model_type")))
     if group.size > 1:

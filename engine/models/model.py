@@ -61,7 +61,7 @@ class Model(ABC):
 
     @abstractmethod
     def embed(self, token_ids: Tensor) -> Tensor:
-        """`[tokens, hidden]`, whole on every rank, as a new tensor."""
+        """`[tokens, hidden]`, whole on every rank, as a new tensor. More columns may follow, for a `StreamEdit`."""
 
     @abstractmethod
     def forward(self, hidden: Tensor, batch: PagedBatch, caches: list[LayerCache]) -> Tensor:

@@ -26,8 +26,10 @@ FAMILIES = {  # by `model_type`
     "mistral": Family("mistral", "MistralForCausalLM"),
     "mixtral": Family("mixtral", "MixtralForCausalLM"),
     "qwen2": Family("qwen2", "Qwen2ForCausalLM"),
+    "qwen2_5_vl_text": Family("qwen2_5_vl_text", None),
     "qwen3": Family("qwen3", "Qwen3ForCausalLM"),
     "qwen3_moe": Family("qwen3_moe", "Qwen3MoeForCausalLM"),
+    "qwen3_vl_text": Family("qwen3_vl_text", None),
 }
 
 

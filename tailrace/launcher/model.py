@@ -73,7 +73,8 @@ def _fetch(name: str, revision: str | None, settings: Settings, with_weights: bo
 def _context_length(config: dict[str, Any], settings: Settings) -> int:
     trained: int | None = next((config[key] for key in _CONTEXT_KEYS if config.get(key)), None)
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    if trained and rope.get("rope_type", rope.get("type")) in ("yarn", "linear"):
+    counts_scaling = config.get("model_type") == "gemma3_text"  # its max_position_embeddings is the scaled length
+    if trained and rope.get("rope_type", rope.get("type")) in ("yarn", "linear") and not counts_scaling:
         original = rope.get("original_max_position_embeddings") or trained
         trained = max(trained, int(original * (rope.get("factor") or 1)))
     asked = settings.max_model_len

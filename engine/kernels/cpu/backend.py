@@ -24,6 +24,7 @@ from tailrace.engine.kernels.backend import (
     Matrix,
     PagedBatch,
     Results,
+    SplitNorm,
 )
 from tailrace.engine.kernels.caches import BlockCache
 from tailrace.engine.kernels.cpu.cache import STRIP, CpuCache, padded_head_dim
@@ -209,6 +210,37 @@ class CpuBackend(Backend):
         arguments = _address(x, shape), update, _address(weight, (length,)), rows, length, eps
         return self._run(self._native.rms_norm, self._empty(rows, length), *arguments)
 
+    def sum_squares(self, x: Tensor, norms: tuple[SplitNorm, ...]) -> Tensor:
+        rows, length = shape = x.shape
+        arguments = _split_norm_records(norms, length), len(norms), _address(x, shape), rows, length
+        return self._run(self._native.sum_squares, self._empty(rows, len(norms)), *arguments)
+
+    def split_rms_norm(self, x: Tensor, sums: Tensor, norms: tuple[SplitNorm, ...]) -> Tensor:
+        rows, length = x.shape
+        arguments = _split_norm_records(norms, length), len(norms), _address(sums, (rows, len(norms)))
+        return self._run_in_place(self._native.split_rms_norm, x, *arguments)
+
+    def add(self, x: Tensor, other: Tensor, scale: float = 1.0) -> Tensor:
+        return self._run_in_place(self._native.add, x, _address(other, x.shape), scale)
+
+    def multiply(self, x: Tensor, other: Tensor) -> Tensor:
+        return self._run_in_place(self._native.multiply, x, _address(other, x.shape))
+
+    def soft_cap(self, x: Tensor, cap: float) -> Tensor:
+        return self._run_in_place(self._native.soft_cap, x, cap)
+
+    def _run_in_place(self, kernel: Callable[..., None], x: Tensor, *arguments: object) -> Tensor:
+        rows, length = x.shape
+        _address(x, (rows, length))
+        return self._run(kernel, x, *arguments, rows, length)
+
+    def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
+        rows, length = shape = x.shape
+        if not 0 <= start <= stop <= length:
+            raise ValueError(f"there are no columns {start} to {stop} among {length}")
+        arguments = _address(x, shape), rows, length, start, stop - start
+        return self._run(self._native.copy_columns, self._empty(rows, stop - start), *arguments)
+
     def new_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> BlockCache:
         return CpuCache(num_blocks, num_kv_heads, head_dim)
 
@@ -223,8 +255,7 @@ class CpuBackend(Backend):
             with tape.paused() if tape else nullcontext():
                 self._spec_records[spec] = _spec_record(spec)
         tokens, batch_record = self._batch_record(batch, cache)
-        width = spec.num_heads * spec.head_dim
-        source = _address(qkv, (tokens, width + 2 * cache.num_kv_heads * spec.head_dim))
+        width, source = spec.num_heads * spec.head_dim, _address(qkv, (tokens, spec.input_width))
         records = self._spec_records[spec][0], cache.record, batch_record
         return self._run(self._native.attention, self._empty(tokens, width), *records, source)
 
@@ -292,6 +323,18 @@ def _address_or_null(tensor: Tensor | None, shape: tuple[int, ...]) -> int:
     return 0 if tensor is None else _address(tensor, shape)
 
 
+def _split_norm_records(norms: tuple[SplitNorm, ...], length: int) -> bytes:
+    """An array of `SplitNorm` of csrc/norm.h, for rows of `length`."""
+    records = b""
+    for norm in norms:
+        width, counted = len(norm.weight), norm.counted
+        if not 0 <= norm.start <= counted.start <= counted.stop <= norm.start + width <= length:
+            raise ValueError(f"the columns of a split norm are not among the {length} that there are")
+        fields = norm.start, width, counted.start, len(counted), norm.size, norm.eps
+        records += struct.pack("P5qd", _address(norm.weight, (width,)), *fields)
+    return records
+
+
 def _spec_record(spec: AttentionSpec) -> tuple[bytes, Tensor]:
     """A `Spec` of csrc/attention.h, and the table of heads that it points to."""
     group_sizes = map(spec.kv_head_of.count, range(spec.num_kv_heads))
@@ -302,19 +345,26 @@ def _spec_record(spec: AttentionSpec) -> tuple[bytes, Tensor]:
         rotary = _address(spec.rotary, (positions, rotary_dim)), positions, rotary_dim
     if norm := spec.head_norm:
         norms = _address(norm.query_weight, (spec.head_dim,)), _address(norm.key_weight, (spec.head_dim,)), norm.eps
-    record = struct.pack("2P2q2P2dq", first_heads.data_ptr(), *rotary, *norms, spec.scale, spec.window or NO_WINDOW)
+    scales = (0, 0)
+    if spec.query_scales is not None:
+        scales = _address(spec.query_scales, (len(spec.query_scales),)), len(spec.query_scales)
+    sinks = _address_or_null(spec.sinks, (spec.num_heads,))
+    numbers = spec.scale, spec.logit_cap or 0, spec.window or NO_WINDOW
+    flags = bool(norm and norm.norms_values), spec.is_chunked, spec.sees_ahead, spec.has_gate, spec.writes_cache
+    record = struct.pack("2P2q2PdPqP2d6q", first_heads.data_ptr(), *rotary, *norms, *scales, sinks, *numbers, *flags)
     return record, first_heads
 
 
 def _batch_records(batch: PagedBatch) -> list[bytes]:
-    """For each group, a `Batch` of csrc/attention.h, followed by the addresses of the state's sources and targets."""
+    """For each group, a `Batch` of csrc/attention.h."""
     tokens, sequences = batch.positions.shape[0], batch.context_lengths.shape[0]
     positions = _address(batch.positions, (tokens,), int32)
     rows = _address(batch.query_starts, (sequences + 1,), int32), _address(batch.context_lengths, (sequences,), int32)
     states = _address(batch.state_sources, (sequences,), int32), _address(batch.state_targets, (tokens,), int32)
+    last_visible = 0 if batch.last_visible is None else _address(batch.last_visible, (tokens,), int32)
     records = []
     for slots, tables in zip(batch.slots, batch.block_tables, strict=True):
         width = tables.shape[1]
         addresses = positions, _address(slots, (tokens,), int32), *rows, _address(tables, (sequences, width), int32)
-        records.append(struct.pack("5P3q2P", *addresses, tokens, sequences, width, *states))
+        records.append(struct.pack("5P3q3P", *addresses, tokens, sequences, width, *states, last_visible))
     return records

@@ -43,6 +43,10 @@ class CudaBackend(PlainBackend):
 
     def attention(self, qkv: Tensor, spec: AttentionSpec, cache: LayerCache, batch: PagedBatch) -> Tensor:
         assert isinstance(cache, PlainCache)
+        tensors = spec.query_scales, spec.sinks, batch.last_visible if spec.sees_ahead else None
+        options = spec.is_chunked, spec.logit_cap, spec.has_gate, spec.head_norm and spec.head_norm.norms_values
+        if any(each is not None for each in tensors) or any(options) or not spec.writes_cache:
+            return super().attention(qkv, spec, cache, batch)
         queries = cache_write.rotate_and_cache(qkv, spec, cache, batch)
         return attention.attend(queries, spec, cache, batch, self.num_multiprocessors)
 

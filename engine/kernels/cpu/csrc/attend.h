@@ -5,12 +5,15 @@
 // do not depend on the rows beside it.
 #pragma once
 
+#include "activation.h"
 #include "cache.h"
+#include "elementwise.h"
 
 struct AttentionRow {
   const float* query;
   float* out;
   Index oldest, end;  // the tokens of its sequence that it sees
+  const float *gates, *sink;  // each may be null
 };
 
 // Its three stages run in order. The parts of a stage are independent, and may run on different threads.
@@ -19,13 +22,15 @@ class AttentionTile {
 
  public:
   // `locate(row)` gives each row, oldest token first. A cold tile is the first to read its blocks in this step.
+  // A `cap` of 0 leaves the scores as they are.
   template <class Locate>
-  AttentionTile(const Cache& cache, Index kv_head, const int32_t* block_table, float scale, bool cold, Index num_rows,
-                Locate locate)
-      : cache_(cache), kv_head_(kv_head), scale_(scale), fetch_step_(cold ? 64 : 0), num_rows_(num_rows) {
-    for (Index row = 0; row < num_rows; ++row) rows_[row] = locate(row);
+  AttentionTile(const Cache& cache, Index kv_head, const int32_t* block_table, float scale, float cap, bool cold,
+                Index num_rows, Locate locate)
+      : cache_(cache), kv_head_(kv_head), scale_(scale), cap_(cap), fetch_step_(cold ? 64 : 0), num_rows_(num_rows) {
+    Index end = 0;
+    for (Index row = 0; row < num_rows; ++row) end = std::max(end, (rows_[row] = locate(row)).end);
     first_block_ = rows_[0].oldest / kBlockTokens;
-    num_blocks_ = ceil_div(rows_[num_rows - 1].end, kBlockTokens) - first_block_;
+    num_blocks_ = ceil_div(end, kBlockTokens) - first_block_;
     blocks_ = block_table + first_block_;
   }
 
@@ -61,14 +66,19 @@ class AttentionTile {
   void exponentiate(Index row) {
     float* scores = scores_ + row * kStrip;
     Input* numerators = numerators_ + row * kStrip;
+    const Index end = num_blocks_ * kStripSums;
+    if (cap_)
+      for (Index at = 0; at < end; at += kStripSums)
+        UNROLLED for (int lane = 0; lane < kStrip; lane += kLanes)
+          store(scores + at + lane, capped(load(scores + at + lane), cap_ * kLog2E));
     auto hide = [scores](size_t token, size_t end) {
       for (; token < end; ++token) scores[token / kStrip * kStripSums + token % kStrip] = -INFINITY;
     };
     hide(0, rows_[row].oldest - first_block_ * kBlockTokens);
     hide(rows_[row].end - first_block_ * kBlockTokens, num_blocks_ * kBlockTokens);
 
-    const Index end = num_blocks_ * kStripSums;
-    Floats largest = splat(-INFINITY), totals{};
+    const float sink = rows_[row].sink ? *rows_[row].sink * kLog2E : -INFINITY;
+    Floats largest = splat(sink), totals{};
     for (Index at = 0; at < end; at += kStripSums)
       UNROLLED for (int lane = 0; lane < kStrip; lane += kLanes) largest = maximum(load(scores + at + lane), largest);
     const float peak = max_of(largest);
@@ -78,7 +88,7 @@ class AttentionTile {
         Bfloat16::encode(numerators + at + lane, powers);
         totals += powers;
       }
-    denominators_[row] = sum_of(totals);
+    denominators_[row] = sum_of(totals) + exp2(splat(sink - peak))[0];
   }
 
   // Write one panel, two strips wide, of every row's output.
@@ -89,14 +99,18 @@ class AttentionTile {
     multiply_tile<Bfloat16>(num_rows_, numerators_, strips, {{values, values + kStripChunk}, fetch_step_}, sums);
     const Index first = panel * 2 * kStrip, left = cache_.head_dim - first;
     for (Index row = 0; row < num_rows_; ++row)
-      for (int at = 0; at < 2 * kStrip; at += kLanes)
-        store_up_to(rows_[row].out + first + at, left - at, load(sums + sum_offset(row, at)) / denominators_[row]);
+      for (int at = 0; at < 2 * kStrip; at += kLanes) {
+        Floats mixed = load(sums + sum_offset(row, at)) / denominators_[row];
+        if (const float* gates = rows_[row].gates)
+          mixed /= sigmoid_denominator(load_up_to(gates + first + at, left - at));
+        store_up_to(rows_[row].out + first + at, left - at, mixed);
+      }
   }
 
  private:
   const Cache& cache_;
   Index kv_head_;
-  float scale_;
+  float scale_, cap_;
   Index fetch_step_, num_rows_, first_block_, num_blocks_;
   const int32_t* blocks_;
   float* scores_ = nullptr;

@@ -9,23 +9,30 @@
 // `AttentionSpec` and `PagedBatch` of backend.py.
 struct Spec {
   const int32_t* first_heads;  // [kv heads + 1]: where each KV head's query heads start
-  const float* rotary;         // may be null, as may both norms
+  const float* rotary;         // may be null, as may the other floats
   Index num_positions, rotary_dim;
   const float *query_norm, *key_norm;
-  double eps, scale;
-  Index window;
+  double eps;
+  const float* query_scales;
+  Index num_query_scales;
+  const float* sinks;
+  double scale, logit_cap;
+  Index window, norms_values, is_chunked, sees_ahead, has_gate, writes_cache;
 };
 
 struct Batch {
   const int32_t *positions, *slots, *query_starts, *context_lengths, *block_tables;
   Index num_tokens, num_sequences, table_width;
+  const int32_t *state_sources, *state_targets;
+  const int32_t* last_visible;  // may be null
 };
 
 class Attention {
  public:
   Attention(const Spec& spec, const Cache& cache, const Batch& batch, float* qkv, float* out)
       : spec_(spec), cache_(cache), batch_(batch), qkv_(qkv), out_(out),
-        num_heads_(spec.first_heads[cache.num_kv_heads]) {}
+        num_heads_(spec.first_heads[cache.num_kv_heads]), query_stride_(1 + spec.has_gate),
+        last_visible_(spec.sees_ahead ? batch.last_visible : nullptr) {}
 
   void run(Pool& pool) const {
     check_indices();
@@ -59,6 +66,8 @@ class Attention {
     require(below(b.slots, b.num_tokens, cache_.num_blocks * kBlockTokens), "a slot is outside the cache");
     require(!spec_.rotary || below(b.positions, b.num_tokens, spec_.num_positions),
             "a position is outside the rotary table");
+    require(!spec_.query_scales || below(b.positions, b.num_tokens, spec_.num_query_scales),
+            "a position is outside the query scales");
     require(b.query_starts[0] == 0 && b.query_starts[b.num_sequences] == b.num_tokens,
             "the query starts do not cover the tokens");
     for (Index sequence = 0; sequence < b.num_sequences; ++sequence) {
@@ -67,22 +76,40 @@ class Attention {
       require(blocks <= b.table_width, "a context is longer than its block table");
       require(below(block_table(sequence), blocks, cache_.num_blocks), "a block is outside the cache");
     }
+    for (Index sequence = 0; last_visible_ && sequence < b.num_sequences; ++sequence)
+      for (Index token = b.query_starts[sequence]; token < b.query_starts[sequence + 1]; ++token)
+        require(index_of(sequence, token) <= last_visible_[token] && last_visible_[token] < b.context_lengths[sequence],
+                "a last visible token is before its own or after the step's");
   }
 
   Index num_queries(Index sequence) const { return batch_.query_starts[sequence + 1] - batch_.query_starts[sequence]; }
   Index group_size(Index kv_head) const { return spec_.first_heads[kv_head + 1] - spec_.first_heads[kv_head]; }
   const int32_t* block_table(Index sequence) const { return batch_.block_tables + sequence * batch_.table_width; }
 
-  float* head_of(Index token, Index head) const {
-    return qkv_ + (token * (num_heads_ + 2 * cache_.num_kv_heads) + head) * cache_.head_dim;
+  // Where a token of the step stands in its sequence.
+  Index index_of(Index sequence, Index token) const {
+    return batch_.context_lengths[sequence] - (batch_.query_starts[sequence + 1] - token);
+  }
+
+  // A token's row of `qkv_` is made of parts as long as a head: queries with any gates, then any keys and values.
+  float* part_of(Index token, Index part) const {
+    const Index num_parts = query_stride_ * num_heads_ + 2 * spec_.writes_cache * cache_.num_kv_heads;
+    return qkv_ + (token * num_parts + part) * cache_.head_dim;
   }
 
   void rotate_and_cache(Index token, Index kv_head) const {
-    for (Index head = spec_.first_heads[kv_head]; head < spec_.first_heads[kv_head + 1]; ++head)
-      norm_and_rotate(head_of(token, head), spec_.query_norm, token);
-    float* key = head_of(token, num_heads_ + kv_head);
+    for (Index head = spec_.first_heads[kv_head]; head < spec_.first_heads[kv_head + 1]; ++head) {
+      float* query = part_of(token, query_stride_ * head);
+      norm_and_rotate(query, spec_.query_norm, token);
+      if (spec_.query_scales)
+        scale_row(query, spec_.query_scales[batch_.positions[token]], nullptr, cache_.head_dim, query);
+    }
+    if (!spec_.writes_cache) return;
+    float* key = part_of(token, query_stride_ * num_heads_ + kv_head);
+    float* value = key + cache_.num_kv_heads * cache_.head_dim;
     norm_and_rotate(key, spec_.key_norm, token);
-    cache_.write(batch_.slots[token], kv_head, key, head_of(token, num_heads_ + cache_.num_kv_heads + kv_head));
+    if (spec_.norms_values) norm_row(value, nullptr, cache_.head_dim, spec_.eps, value);
+    cache_.write(batch_.slots[token], kv_head, key, value);
   }
 
   void norm_and_rotate(float* head, const float* norm, Index token) const {
@@ -111,12 +138,15 @@ class Attention {
       const Index group = group_size(span.kv_head), query = (span.first_row + row) / group;
       const Index token = batch_.query_starts[span.sequence] + query;
       const Index head = spec_.first_heads[span.kv_head] + (span.first_row + row) % group;
-      const Index end = batch_.context_lengths[span.sequence] - num_queries(span.sequence) + query + 1;
+      const Index own = index_of(span.sequence, token), end = 1 + (last_visible_ ? last_visible_[token] : own);
+      const Index oldest = spec_.is_chunked ? own - own % spec_.window : std::max<Index>(0, own + 1 - spec_.window);
+      const float* heads = part_of(token, query_stride_ * head);
       float* out = out_ + (token * num_heads_ + head) * cache_.head_dim;
-      return {head_of(token, head), out, std::max<Index>(0, end - spec_.window), end};
+      return {heads, out, oldest, end, spec_.has_gate ? heads + cache_.head_dim : nullptr,
+              spec_.sinks ? spec_.sinks + head : nullptr};
     };
-    return {cache_, span.kv_head, block_table(span.sequence), float(spec_.scale), span.first_row == 0, span.rows,
-            locate};
+    return {cache_, span.kv_head, block_table(span.sequence), float(spec_.scale), float(spec_.logit_cap),
+            span.first_row == 0, span.rows, locate};
   }
 
   Index num_panels() const { return cache_.padded_dim() / (2 * kStrip); }
@@ -154,7 +184,8 @@ class Attention {
   const Cache& cache_;
   const Batch& batch_;
   float *qkv_, *out_;
-  Index num_heads_;
+  Index num_heads_, query_stride_;
+  const int32_t* last_visible_;
 };
 
 inline void attention(Pool* pool, const Spec* spec, const Cache* cache, const Batch* batch, float* qkv, float* out) {

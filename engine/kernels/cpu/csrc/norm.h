@@ -3,15 +3,25 @@
 
 #include "pool.h"
 
-inline void norm_row(const float* row, const float* weight, Index length, float eps, float* out) {
+inline float sum_of_squares(const float* row, Index length) {
   Floats squares{};
   for (Index at = 0; at < length; at += kLanes) {
     Floats values = load_up_to(row + at, length - at);
     squares = multiply_add(values, values, squares);
   }
-  float factor = 1 / std::sqrt(sum_of(squares) / length + eps);
-  for (Index at = 0, left = length; left > 0; at += kLanes, left -= kLanes)
-    store_up_to(out + at, left, load_up_to(row + at, left) * factor * load_up_to(weight + at, left));
+  return sum_of(squares);
+}
+
+// `weight` may be null.
+inline void scale_row(const float* row, float factor, const float* weight, Index length, float* out) {
+  for (Index at = 0, left = length; left > 0; at += kLanes, left -= kLanes) {
+    Floats scaled = load_up_to(row + at, left) * factor;
+    store_up_to(out + at, left, weight ? scaled * load_up_to(weight + at, left) : scaled);
+  }
+}
+
+inline void norm_row(const float* row, const float* weight, Index length, float eps, float* out) {
+  scale_row(row, 1 / std::sqrt(sum_of_squares(row, length) / length + eps), weight, length, out);
 }
 
 // Add `update`, unless it is null, to `x` in place; then norm `x`.
@@ -23,5 +33,31 @@ inline void rms_norm(Pool* pool, float* x, const float* update, const float* wei
       for (Index at = start, left = length; left > 0; at += kLanes, left -= kLanes)
         store_up_to(x + at, left, load_up_to(x + at, left) + load_up_to(update + at, left));
     norm_row(x + start, weight, length, eps, out + start);
+  });
+}
+
+// `SplitNorm` of backend.py.
+struct SplitNorm {
+  const float* weight;
+  Index start, width, counted_start, counted_width, size;
+  double eps;
+};
+
+inline void sum_squares(Pool* pool, const SplitNorm* norms, Index count, const float* x, Index rows, Index length,
+                        float* sums) {
+  pool->run_rows(rows, length, [&](Index row) {
+    for (Index at = 0; at < count; ++at)
+      sums[row * count + at] = sum_of_squares(x + row * length + norms[at].counted_start, norms[at].counted_width);
+  });
+}
+
+inline void split_rms_norm(Pool* pool, const SplitNorm* norms, Index count, const float* sums, Index rows, Index length,
+                           float* x) {
+  pool->run_rows(rows, length, [&](Index row) {
+    for (Index at = 0; at < count; ++at) {
+      const SplitNorm& norm = norms[at];
+      float* own = x + row * length + norm.start;
+      scale_row(own, 1 / std::sqrt(sums[row * count + at] / norm.size + norm.eps), norm.weight, norm.width, own);
+    }
   });
 }

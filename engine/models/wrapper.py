@@ -1,0 +1,33 @@
+"""The decoder of a model that `ipc/wrappers.py` lists, without its towers."""
+
+from dataclasses import replace
+from typing import Any
+
+from tailrace.engine.layers import Loader
+from tailrace.engine.models.model import Model
+from tailrace.engine.models.registry import FAMILIES, architecture
+from tailrace.ipc.wrappers import WRAPPERS, unwrap
+
+# Releases, and the versions of transformers that save them again, differ in where they put the decoder and its head.
+DECODERS = ("model.language_model", "language_model.model", "language_model", "model")
+HEADS = ("lm_head", "language_model.lm_head")
+
+
+def wraps_a_family(raw: dict[str, Any]) -> bool:
+    """A wrapper with another head, such as a classifier's, does not count."""
+    generates = architecture(raw, "ForCausalLM").endswith(("ForConditionalGeneration", "ForCausalLM"))
+    return str(raw.get("model_type")) in WRAPPERS and generates and str(unwrap(raw)["model_type"]) in FAMILIES
+
+
+def load_decoder(raw: dict[str, Any], loader: Loader) -> Model:
+    """`raw` is the wrapper's config.json."""
+    text = unwrap(raw)
+    if (family := FAMILIES.get(text["model_type"])) is None:
+        raise ValueError(f"a {raw['model_type']} model with a {text['model_type']} decoder is not supported")
+    return family.load(text, find_decoder(loader))
+
+
+def find_decoder(loader: Loader) -> Loader:
+    module = next((name for name in DECODERS if loader.at_root(f"{name}.layers").is_stored()), DECODERS[0])
+    head = next((name for name in HEADS if loader.at_root(name).is_stored()), HEADS[0])
+    return replace(loader.at_root(module), head=head)
