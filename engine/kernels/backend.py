@@ -17,6 +17,7 @@ from tailrace.engine.kernels.caches import BlockCache, LatentCache, StateCache
 from tailrace.engine.kernels.caches import LayerCache as LayerCache
 from tailrace.engine.kernels.experts import Experts, ExpertsSpec, ReadExpert, Routing
 from tailrace.engine.kernels.memory import zeros
+from tailrace.engine.kernels.recurrent import RecurrentKernels
 from tailrace.ipc.settings import TOKENS_PER_BLOCK as TOKENS_PER_BLOCK
 
 
@@ -120,6 +121,7 @@ class Backend(ABC):
     device: torch.device
     dtype: torch.dtype  # of activations; norm weights are float32, and packed weights may be narrower
     cache_dtype: torch.dtype
+    recurrent: RecurrentKernels
     is_moe_capturable = False  # `moe` never makes the host wait for the device, so it may go in a CUDA graph
 
     @abstractmethod

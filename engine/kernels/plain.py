@@ -31,6 +31,7 @@ from tailrace.engine.kernels.experts import (
     stack_experts,
 )
 from tailrace.engine.kernels.memory import zeros
+from tailrace.engine.kernels.plain_recurrent import PlainRecurrent
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +60,7 @@ class PlainBackend(Backend):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = self.cache_dtype = dtype
+        self.recurrent = PlainRecurrent()
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         return PlainMatrix(self._own(weight), None if bias is None else self._own(bias))

@@ -1,7 +1,6 @@
 """The CPU back end: float32 activations, bfloat16 or int8 weights, a bfloat16 cache.
 
 A row's bits depend on that row alone: not on the batch, on how a prompt is chunked, or on the number of threads.
-The kernels take bare addresses, so every tensor's dtype, shape and strides are checked here first.
 """
 
 import struct
@@ -27,9 +26,11 @@ from tailrace.engine.kernels.backend import (
     SplitNorm,
 )
 from tailrace.engine.kernels.caches import BlockCache
+from tailrace.engine.kernels.cpu.addresses import address_of, address_or_null
 from tailrace.engine.kernels.cpu.cache import STRIP, CpuCache, padded_head_dim
 from tailrace.engine.kernels.cpu.experts import activation_record, choices_record, routing_record
 from tailrace.engine.kernels.cpu.levels import load_level
+from tailrace.engine.kernels.cpu.recurrent import CpuRecurrent
 from tailrace.engine.kernels.cpu.tape import MAX_TAPED_TOKENS, Buffers, Tape, TapeError
 from tailrace.engine.kernels.experts import Experts, ExpertsSpec, ReadExpert, Routing
 from tailrace.engine.kernels.memory import HugePageArena
@@ -88,6 +89,7 @@ class CpuBackend(Backend):
         self._last_batch: tuple[PagedBatch, list[bytes]] | None = None
         self._buffers = Buffers()
         self._tape: Tape | None = None  # the one that is being made
+        self.recurrent = CpuRecurrent(native, self._empty, self._run, self._batch_record)
 
     def _recording(self) -> Tape | None:
         return self._tape if self._tape and self._tape.is_recording else None
@@ -146,8 +148,8 @@ class CpuBackend(Backend):
         for half, (weight, bias) in enumerate(halves):
             weight = weight.to("cpu", torch.bfloat16).contiguous()
             bias = None if bias is None else bias.to("cpu", float32).contiguous()
-            weight_address = _address(weight, (matrix.outputs, matrix.inputs), torch.bfloat16)
-            bias_address = _address_or_null(bias, (matrix.outputs,))
+            weight_address = address_of(weight, (matrix.outputs, matrix.inputs), torch.bfloat16)
+            bias_address = address_or_null(bias, (matrix.outputs,))
             matrix.format.pack(self._pool, matrix.record, member, half, weight_address, bias_address)
         return matrix
 
@@ -156,13 +158,13 @@ class CpuBackend(Backend):
         tokens = token_ids.shape[0]
         dtype = int32 if token_ids.dtype is int32 else torch.int64
         out = torch.empty(tokens, matrix.inputs, dtype=float32)
-        source = _address(token_ids, (tokens,), dtype)
+        source = address_of(token_ids, (tokens,), dtype)
         return self._run(matrix.format.embed, out, matrix.record, source, dtype.itemsize, tokens)
 
     def linear(self, x: Tensor, matrix: Matrix, activation: Activation | None = None) -> Tensor:
         assert isinstance(matrix, CpuMatrix)
         rows = x.shape[0]
-        arguments = matrix.record, activation_record(activation), _address(x, (rows, matrix.inputs)), rows
+        arguments = matrix.record, activation_record(activation), address_of(x, (rows, matrix.inputs)), rows
         return self._run(matrix.format.linear, self._empty(rows, matrix.outputs), *arguments)
 
     activated_linear = logits = linear
@@ -174,11 +176,9 @@ class CpuBackend(Backend):
         assert isinstance(router, CpuMatrix) and router.format is self._formats["bfloat16"]
         routing.check(router.outputs)
         rows = x.shape[0]
-        tables = (
-            _address_or_null(each, (router.outputs,)) for each in (routing.correction_bias, routing.expert_scales)
-        )
+        tables = (address_or_null(each, (router.outputs,)) for each in (routing.correction_bias, routing.expert_scales))
         chosen, weights = self._empty(rows, routing.top_k, int32), self._empty(rows, routing.top_k)
-        arguments = routing_record(routing, *tables), _address(x, (rows, router.inputs)), rows, chosen.data_ptr()
+        arguments = routing_record(routing, *tables), address_of(x, (rows, router.inputs)), rows, chosen.data_ptr()
         return chosen, self._run(self._native.route, weights, router.record, *arguments)
 
     def moe(
@@ -193,9 +193,9 @@ class CpuBackend(Backend):
         assert isinstance(experts, CpuExperts)
         spec, (tokens, top_k) = experts.spec, chosen.shape
         shape = tokens, spec.hidden_size
-        tables = _address(chosen, chosen.shape, int32), _address(weights, chosen.shape)
+        tables = address_of(chosen, chosen.shape, int32), address_of(weights, chosen.shape)
         records = activation_record(spec.activation), choices_record(*tables, tokens, top_k, spec.own.start)
-        rows = _address(x, shape), _address_or_null(shared, shape), _address_or_null(shared_gate, (tokens, 1))
+        rows = address_of(x, shape), address_or_null(shared, shape), address_or_null(shared_gate, (tokens, 1))
         stacks = experts.up.record, experts.down.record
         return self._run(experts.up.format.moe, self._empty(*shape), *stacks, *records, *rows)
 
@@ -203,42 +203,42 @@ class CpuBackend(Backend):
         return self._norm(x, 0, weight, eps)
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return self._norm(residual, _address(x, residual.shape), weight, eps)
+        return self._norm(residual, address_of(x, residual.shape), weight, eps)
 
     def _norm(self, x: Tensor, update: int, weight: Tensor, eps: float) -> Tensor:
         rows, length = shape = x.shape
-        arguments = _address(x, shape), update, _address(weight, (length,)), rows, length, eps
+        arguments = address_of(x, shape), update, address_of(weight, (length,)), rows, length, eps
         return self._run(self._native.rms_norm, self._empty(rows, length), *arguments)
 
     def sum_squares(self, x: Tensor, norms: tuple[SplitNorm, ...]) -> Tensor:
         rows, length = shape = x.shape
-        arguments = _split_norm_records(norms, length), len(norms), _address(x, shape), rows, length
+        arguments = _split_norm_records(norms, length), len(norms), address_of(x, shape), rows, length
         return self._run(self._native.sum_squares, self._empty(rows, len(norms)), *arguments)
 
     def split_rms_norm(self, x: Tensor, sums: Tensor, norms: tuple[SplitNorm, ...]) -> Tensor:
         rows, length = x.shape
-        arguments = _split_norm_records(norms, length), len(norms), _address(sums, (rows, len(norms)))
+        arguments = _split_norm_records(norms, length), len(norms), address_of(sums, (rows, len(norms)))
         return self._run_in_place(self._native.split_rms_norm, x, *arguments)
 
     def add(self, x: Tensor, other: Tensor, scale: float = 1.0) -> Tensor:
-        return self._run_in_place(self._native.add, x, _address(other, x.shape), scale)
+        return self._run_in_place(self._native.add, x, address_of(other, x.shape), scale)
 
     def multiply(self, x: Tensor, other: Tensor) -> Tensor:
-        return self._run_in_place(self._native.multiply, x, _address(other, x.shape))
+        return self._run_in_place(self._native.multiply, x, address_of(other, x.shape))
 
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
         return self._run_in_place(self._native.soft_cap, x, cap)
 
     def _run_in_place(self, kernel: Callable[..., None], x: Tensor, *arguments: object) -> Tensor:
         rows, length = x.shape
-        _address(x, (rows, length))
+        address_of(x, (rows, length))
         return self._run(kernel, x, *arguments, rows, length)
 
     def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
         rows, length = shape = x.shape
         if not 0 <= start <= stop <= length:
             raise ValueError(f"there are no columns {start} to {stop} among {length}")
-        arguments = _address(x, shape), rows, length, start, stop - start
+        arguments = address_of(x, shape), rows, length, start, stop - start
         return self._run(self._native.copy_columns, self._empty(rows, stop - start), *arguments)
 
     def new_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> BlockCache:
@@ -255,7 +255,7 @@ class CpuBackend(Backend):
             with tape.paused() if tape else nullcontext():
                 self._spec_records[spec] = _spec_record(spec)
         tokens, batch_record = self._batch_record(batch, cache)
-        width, source = spec.num_heads * spec.head_dim, _address(qkv, (tokens, spec.input_width))
+        width, source = spec.num_heads * spec.head_dim, address_of(qkv, (tokens, spec.input_width))
         records = self._spec_records[spec][0], cache.record, batch_record
         return self._run(self._native.attention, self._empty(tokens, width), *records, source)
 
@@ -299,7 +299,7 @@ class CpuBackend(Backend):
     def log_softmax(self, logits: Tensor) -> Tensor:
         logits = logits.contiguous()
         rows, length = shape = logits.shape
-        return self._run(self._native.log_softmax, torch.empty_like(logits), _address(logits, shape), rows, length)
+        return self._run(self._native.log_softmax, torch.empty_like(logits), address_of(logits, shape), rows, length)
 
     def sample(
         self, logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor, uniform: Tensor
@@ -307,20 +307,9 @@ class CpuBackend(Backend):
         logits = logits.contiguous()
         rows, length = shape = logits.shape
         columns = [column.contiguous() for column in (temperature, top_k, top_p, min_p, uniform)]
-        settings = map(_address, columns, [(rows,)] * 5, (float32, int32, float32, float32, float32))
+        settings = map(address_of, columns, [(rows,)] * 5, (float32, int32, float32, float32, float32))
         out = torch.empty(rows, dtype=torch.int64)
-        return self._run(self._native.sample, out, _address(logits, shape), rows, length, *settings)
-
-
-def _address(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype = float32) -> int:
-    if tensor.dtype is not dtype or tensor.shape != shape or not tensor.is_contiguous() or not tensor.is_cpu:
-        found = f"{tensor.dtype} {tuple(tensor.shape)} with strides {tensor.stride()} on {tensor.device}"
-        raise ValueError(f"expected a contiguous {dtype} {tuple(shape)} on the cpu, not {found}")
-    return tensor.data_ptr()
-
-
-def _address_or_null(tensor: Tensor | None, shape: tuple[int, ...]) -> int:
-    return 0 if tensor is None else _address(tensor, shape)
+        return self._run(self._native.sample, out, address_of(logits, shape), rows, length, *settings)
 
 
 def _split_norm_records(norms: tuple[SplitNorm, ...], length: int) -> bytes:
@@ -331,7 +320,7 @@ def _split_norm_records(norms: tuple[SplitNorm, ...], length: int) -> bytes:
         if not 0 <= norm.start <= counted.start <= counted.stop <= norm.start + width <= length:
             raise ValueError(f"the columns of a split norm are not among the {length} that there are")
         fields = norm.start, width, counted.start, len(counted), norm.size, norm.eps
-        records += struct.pack("P5qd", _address(norm.weight, (width,)), *fields)
+        records += struct.pack("P5qd", address_of(norm.weight, (width,)), *fields)
     return records
 
 
@@ -342,13 +331,13 @@ def _spec_record(spec: AttentionSpec) -> tuple[bytes, Tensor]:
     rotary, norms = (0, 0, 0), (0, 0, 0.0)
     if spec.rotary is not None:
         positions, rotary_dim = spec.rotary.shape
-        rotary = _address(spec.rotary, (positions, rotary_dim)), positions, rotary_dim
+        rotary = address_of(spec.rotary, (positions, rotary_dim)), positions, rotary_dim
     if norm := spec.head_norm:
-        norms = _address(norm.query_weight, (spec.head_dim,)), _address(norm.key_weight, (spec.head_dim,)), norm.eps
+        norms = address_of(norm.query_weight, (spec.head_dim,)), address_of(norm.key_weight, (spec.head_dim,)), norm.eps
     scales = (0, 0)
     if spec.query_scales is not None:
-        scales = _address(spec.query_scales, (len(spec.query_scales),)), len(spec.query_scales)
-    sinks = _address_or_null(spec.sinks, (spec.num_heads,))
+        scales = address_of(spec.query_scales, (len(spec.query_scales),)), len(spec.query_scales)
+    sinks = address_or_null(spec.sinks, (spec.num_heads,))
     numbers = spec.scale, spec.logit_cap or 0, spec.window or NO_WINDOW
     flags = bool(norm and norm.norms_values), spec.is_chunked, spec.sees_ahead, spec.has_gate, spec.writes_cache
     record = struct.pack("2P2q2PdPqP2d6q", first_heads.data_ptr(), *rotary, *norms, *scales, sinks, *numbers, *flags)
@@ -358,13 +347,16 @@ def _spec_record(spec: AttentionSpec) -> tuple[bytes, Tensor]:
 def _batch_records(batch: PagedBatch) -> list[bytes]:
     """For each group, a `Batch` of csrc/attention.h."""
     tokens, sequences = batch.positions.shape[0], batch.context_lengths.shape[0]
-    positions = _address(batch.positions, (tokens,), int32)
-    rows = _address(batch.query_starts, (sequences + 1,), int32), _address(batch.context_lengths, (sequences,), int32)
-    states = _address(batch.state_sources, (sequences,), int32), _address(batch.state_targets, (tokens,), int32)
-    last_visible = 0 if batch.last_visible is None else _address(batch.last_visible, (tokens,), int32)
+    positions = address_of(batch.positions, (tokens,), int32)
+    rows = (
+        address_of(batch.query_starts, (sequences + 1,), int32),
+        address_of(batch.context_lengths, (sequences,), int32),
+    )
+    states = address_of(batch.state_sources, (sequences,), int32), address_of(batch.state_targets, (tokens,), int32)
+    last_visible = 0 if batch.last_visible is None else address_of(batch.last_visible, (tokens,), int32)
     records = []
     for slots, tables in zip(batch.slots, batch.block_tables, strict=True):
         width = tables.shape[1]
-        addresses = positions, _address(slots, (tokens,), int32), *rows, _address(tables, (sequences, width), int32)
+        addresses = positions, address_of(slots, (tokens,), int32), *rows, address_of(tables, (sequences, width), int32)
         records.append(struct.pack("5P3q3P", *addresses, tokens, sequences, width, *states, last_visible))
     return records

@@ -6,6 +6,7 @@ from torch import Tensor
 from tailrace.engine.kernels.activation import SILU, Activation
 from tailrace.engine.kernels.backend import AttentionSpec, LayerCache, Matrix, PagedBatch
 from tailrace.engine.kernels.cuda import attention, cache_write, matmul, norm, sampling
+from tailrace.engine.kernels.cuda.recurrent import CudaRecurrent
 from tailrace.engine.kernels.plain import PlainBackend, PlainCache, PlainMatrix
 
 
@@ -16,6 +17,7 @@ class CudaBackend(PlainBackend):
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
+        self.recurrent = CudaRecurrent()
         is_gpu = device.type == "cuda"
         self.num_multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count if is_gpu else 4
 

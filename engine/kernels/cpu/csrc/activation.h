@@ -6,6 +6,8 @@
 // 1 + e^-x, which is 1 over the sigmoid of x.
 INLINE Floats sigmoid_denominator(Floats x) { return 1 + exp2(maximum(x, splat(-87)) * -kLog2E); }
 
+INLINE Floats silu(Floats x) { return x / sigmoid_denominator(x); }
+
 struct Activation {
   // SiLU and the tanh form of GELU are both x * sigmoid(x * (linear + cubic * x * x)).
   enum Kind : int32_t { kNone, kSigmoidWeighted, kReluSquared } kind;

@@ -5,10 +5,13 @@
 #include <tuple>
 
 #include "attention.h"
+#include "conv.h"
 #include "experts.h"
+#include "gated_norm.h"
 #include "linear.h"
 #include "routing.h"
 #include "sampling.h"
+#include "scan.h"
 
 namespace {
 
@@ -110,6 +113,10 @@ PyMethodDef methods[] = {
     method<soft_cap>("soft_cap"),
     method<copy_columns>("copy_columns"),
     method<attention>("attention"),
+    method<causal_conv>("causal_conv"),
+    method<scan<true>>("delta_rule"),
+    method<scan<false>>("mamba2"),
+    method<gated_norm>("gated_norm"),
     method<log_softmax>("log_softmax"),
     method<sample>("sample"),
     {},
