@@ -6,7 +6,8 @@ from torch import Tensor
 from tailrace.engine.kernels.backend import Matrix
 from tailrace.engine.layers.loader import Loader
 
-Columns = tuple[Loader, int, range]  # a projection, its number of outputs, and those that this rank computes
+# A projection, its number of outputs, and those that this rank computes: one run of them, or several in any order.
+Columns = tuple[Loader, int, range | list[range]]
 
 
 def column_parallel(inputs: int, *projections: Columns, bias: bool = False) -> Matrix:
@@ -30,5 +31,8 @@ def row_parallel(loader: Loader, inputs: int, own: range, outputs: int, bias: bo
 
 def _read_columns(inputs: int, projection: Columns, bias: bool) -> tuple[Tensor, Tensor | None]:
     loader, outputs, own = projection
+    if isinstance(own, list):
+        rows = [row for run in own for row in run]
+        return loader.matrix((outputs, inputs))[rows], loader.tensor("bias", outputs)[rows] if bias else None
     weight = loader.matrix((outputs, inputs), outputs=own)
     return weight, loader.tensor("bias", outputs)[own.start : own.stop] if bias else None

@@ -19,6 +19,10 @@ def split(count: int, num_ranks: int, what: str, *, multiple: int = 1, preferred
     return [range(start, stop) for start, stop in pairwise(bounds)]
 
 
+def shifted(share: range, offset: int) -> range:
+    return range(share.start + offset, share.stop + offset)
+
+
 @dataclass(frozen=True, slots=True)
 class HeadShard:
     """A rank's query heads, and the KV heads that they read."""

@@ -21,14 +21,21 @@ class Family(NamedTuple):
 
 
 FAMILIES = {  # by `model_type`
+    "granitemoehybrid": Family("granitemoehybrid", "GraniteMoeHybridForCausalLM"),
     "idefics3": Family("idefics3", None),
+    "lfm2": Family("lfm2", "Lfm2ForCausalLM"),
+    "lfm2_moe": Family("lfm2_moe", "Lfm2MoeForCausalLM"),
     "llama": Family("llama", "LlamaForCausalLM"),
     "mistral": Family("mistral", "MistralForCausalLM"),
     "mixtral": Family("mixtral", "MixtralForCausalLM"),
+    "nemotron_h": Family("nemotron_h", "NemotronHForCausalLM"),
     "qwen2": Family("qwen2", "Qwen2ForCausalLM"),
     "qwen2_5_vl_text": Family("qwen2_5_vl_text", None),
     "qwen3": Family("qwen3", "Qwen3ForCausalLM"),
+    "qwen3_5_moe_text": Family("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM"),
+    "qwen3_5_text": Family("qwen3_5_text", "Qwen3_5ForCausalLM"),
     "qwen3_moe": Family("qwen3_moe", "Qwen3MoeForCausalLM"),
+    "qwen3_next": Family("qwen3_next", "Qwen3NextForCausalLM"),
     "qwen3_vl_text": Family("qwen3_vl_text", None),
 }
 

@@ -69,6 +69,8 @@ def meaning(raw):
     keys["num_key_value_heads"] = keys["head_dim"] = config.heads
     keys["mlp_only_layers"] = keys.get("mlp_only_layers") or []
     keys["layer_types"] = getattr(config, "windows", None)
+    keys["full_attn_idxs"] = getattr(config, "layer_kinds", None)
+    keys["mamba_d_head"] = getattr(config, "mamba_heads", None)
     if not keys.get("use_sliding_window", True):
         del keys["sliding_window"]
     return keys
