@@ -82,6 +82,17 @@ class Server:
     def total_cpu_seconds(self) -> float:
         return sum(cpu_seconds(process.pid) for process in family(self.process.pid))
 
+    def pids(self) -> dict[str, int]:
+        return {str(process.pid): process.pid for process in family(self.process.pid)}
+
+    @contextmanager
+    def cpu_meter(self) -> Iterator[dict[str, float]]:
+        """After the block, the dictionary holds the CPU seconds that each process spent in it."""
+        pids, spent = self.pids(), dict[str, float]()
+        before = {name: cpu_seconds(pid) for name, pid in pids.items()}
+        yield spent
+        spent.update({name: cpu_seconds(pid) - before[name] for name, pid in pids.items()})
+
 
 class Tailrace(Server):
     def status(self) -> Any:
@@ -91,14 +102,6 @@ class Tailrace(Server):
         """By names such as `launcher`, `scheduler 0` and `worker 1`."""
         listed = {f"{process['role']} {process['index']}": process["pid"] for process in self.status()["processes"]}
         return {"launcher": self.process.pid, **listed}
-
-    @contextmanager
-    def cpu_meter(self) -> Iterator[dict[str, float]]:
-        """After the block, the dictionary holds the CPU seconds that each process spent in it."""
-        pids, spent = self.pids(), dict[str, float]()
-        before = {name: cpu_seconds(pid) for name, pid in pids.items()}
-        yield spent
-        spent.update({name: cpu_seconds(pid) - before[name] for name, pid in pids.items()})
 
 
 @contextmanager

@@ -1,13 +1,13 @@
 """A worker's note of whose user code is running, kept in a file where the worker's death cannot erase it.
 
-The first item is for the worker's loop, and the last for the thread that prepares large requests.
+The first item is for the worker's loop, and the others for its two sets of threads that prepare requests.
 """
 
 import mmap
 from pathlib import Path
 
 NOBODY = 0  # request ids start at 1
-NOTE_BYTES = 16
+NOTE_BYTES = 24
 
 
 def _path(folder: str, worker: str) -> Path:

@@ -4,6 +4,8 @@ from msgspec import Raw, Struct
 
 from tailrace.ipc.client import End, Head
 
+MAX_SHORT_BODY_BYTES = 8192  # a longer body is prepared off the worker's loop, and reported once it has been
+
 
 class _Message(Struct, tag=True, array_like=True):
     pass
@@ -49,6 +51,7 @@ class Output(_Message):
     data: list[bytes] = []
     ends: list[End] = []
     load: Load = Load()
+    prepared: list[int] = []  # requests that were being prepared off the loop, and are now with the scheduler
 
 
 ToWorker = Assign | Cancel

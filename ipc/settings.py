@@ -183,6 +183,12 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             aliases=("tool_parser_plugin",),
         ),
     ] = []
+    allow_control_tokens: Annotated[
+        bool, About("postprocessing", "read a control token that a user's or tool's message spells as that token")
+    ] = False
+    tokenizer_cache_bytes: Annotated[
+        int, Meta(ge=0), About("postprocessing", "memory of each worker for the token ids of earlier turns")
+    ] = 64 * 2**20
     tool_call_parser: Annotated[
         str | None, About("postprocessing", "default: from the chat template", llm_aliases=("tool_parser",))
     ] = None
@@ -309,6 +315,11 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     def max_grpc_request_bytes(self) -> int:
         """Images arrive there as tensors of floats, many times the size of their files."""
         return 8 * self.max_request_bytes
+
+    @property
+    def max_tokenizer_cache_bytes(self) -> int:
+        """Without prefix caching, nothing of one prompt is kept for the next."""
+        return self.tokenizer_cache_bytes if self.enable_prefix_caching else 0
 
     @property
     def model_names(self) -> list[str]:

@@ -33,6 +33,7 @@ def main(start: Start, launcher: child.Launcher) -> None:
     model = replace(model, max_model_len=_ask_context_length(scheduler))
     gc.freeze()
     gc.set_threshold(20_000)  # a step makes thousands of short-lived records, and none of them a cycle
+    sys.setswitchinterval(0.0005)  # while a thread prepares, the loop waits this long for the GIL after a system call
     uvloop.run(_serve(start, launcher, Context(settings, model, tokenizer, plugins), scheduler))
 
 
@@ -72,6 +73,7 @@ async def _serve(start: Start, launcher: child.Launcher, context: Context, link:
     router.send(pool.Join(start.index))
     launcher.ready()
     while not failure.done():
+        worker.preparer.exit_if_stuck()
         launcher.beat()
         await asyncio.wait([failure], timeout=HEARTBEAT_SECONDS)
     await failure

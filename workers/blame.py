@@ -1,28 +1,12 @@
-"""Keeps the worker's blame note true while a request's code runs in turns with others, or on a thread."""
+"""Keeps the worker's blame note true while a request's code runs in turns with others."""
 
-import faulthandler
 import types
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Awaitable, Generator
 from typing import Any, TypeVar
 
 from tailrace.ipc.blame import NOBODY
 
 T = TypeVar("T")
-_THREAD_DEADLINE_SECONDS = 60.0
-
-
-def blamed_on_thread(work: Callable[[], T], note: memoryview, request_id: int) -> T:
-    """Runs `work` on the worker's one preparing thread, with the request named in the note.
-
-    The loop would go on sending heartbeats if the thread hung, so the process exits if the work misses a deadline.
-    """
-    note[-1] = request_id
-    faulthandler.dump_traceback_later(_THREAD_DEADLINE_SECONDS, exit=True, file=2)
-    try:
-        return work()
-    finally:
-        faulthandler.cancel_dump_traceback_later()
-        note[-1] = NOBODY
 
 
 @types.coroutine

@@ -1,7 +1,8 @@
 """What a route's handler is given, and what it makes of it.
 
 A handler is a function `(Call, Context) -> Job | Reply`. It raises `ValueError` to refuse a request. It may run on a
-thread, and runs again if the request moves to another worker, so it reads no clock and draws no random number.
+thread, and runs again if the request moves to another worker or to another place in this one (see `preparing`). So it
+reads no clock, draws no random number, and leaves the call as it found it.
 """
 
 from collections.abc import Callable
@@ -16,13 +17,17 @@ from tailrace.ipc.generation import Prompt, Sampling
 from tailrace.ipc.model import ModelInfo
 from tailrace.ipc.pool import Assign
 from tailrace.ipc.settings import Settings
+from tailrace.ipc.token_ids import TokenIds
 from tailrace.plugins.formatter import Delta, Formatter
 from tailrace.workers.body import read_body
 from tailrace.workers.plugins import Plugins
+from tailrace.workers.text.encoder import PieceCache
 from tailrace.workers.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
 _MAX_CHARACTERS_A_TOKEN = 128
+# Clients count tokens to learn whether a text fits, so this is not the context's limit.
+MAX_COUNTED_CHARACTERS = 2**22
 
 
 class RefusalError(ValueError):
@@ -42,13 +47,27 @@ class Context:
     tokenizer: Tokenizer
     plugins: Plugins
 
-    def encode_prompt(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        """Text that cannot fit is refused before the work of tokenizing it."""
-        if len(text) > _MAX_CHARACTERS_A_TOKEN * self.model.max_model_len:
+    @cached_property
+    def piece_cache(self) -> PieceCache:
+        return PieceCache(self.settings.max_tokenizer_cache_bytes)
+
+    def encode_prompt(
+        self,
+        text: str,
+        add_special_tokens: bool,
+        cache_salt: str | None,
+        *,
+        is_masked: bool = False,
+        is_only_counted: bool = False,
+    ) -> TokenIds:
+        """Text that cannot fit is refused before the work of tokenizing it, unless it `is_only_counted`."""
+        if is_only_counted and len(text) > MAX_COUNTED_CHARACTERS:
+            raise ValueError(f"the text has {len(text)} characters; the limit is {MAX_COUNTED_CHARACTERS}")
+        if not is_only_counted and len(text) > _MAX_CHARACTERS_A_TOKEN * self.model.max_model_len:
             raise ValueError(
                 f"the prompt has {len(text)} characters; the context holds {self.model.max_model_len} tokens"
             )
-        return self.tokenizer.encode(text, add_special_tokens)
+        return self.tokenizer.prompts.encode(text, add_special_tokens, self.piece_cache, cache_salt, is_masked)
 
     def sampling(self, **given: Any) -> Sampling:
         """Settings that are None take the model's defaults."""

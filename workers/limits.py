@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from tailrace.ipc.generation import Prompt, Sampling
 from tailrace.ipc.model import ModelInfo
+from tailrace.ipc.token_ids import TokenIds
 from tailrace.workers.job import Job
 
 MAX_N = 256
@@ -15,6 +16,7 @@ MAX_STOP_LENGTH = 4096
 MAX_LOGITS_PROCESSOR_TOKENS = 2**19  # biased, stop and banned ids; a rank keeps a copy of them for each choice
 MAX_GRAMMAR_LENGTH = 2**20
 MAX_SALT_LENGTH = 1024
+_MIN_IDS_FOR_NUMPY = 16384
 _MAX_COUNT = 2**31 - 1
 
 
@@ -53,7 +55,16 @@ def _check_prompt(prompt: Prompt, model: ModelInfo) -> None:
             f"the prompt has {len(prompt.token_ids)} tokens, and this model's maximum context length is "
             f"{model.max_model_len} tokens, the output included"
         )
-    check_token_ids("the prompt", prompt.token_ids, model)
+    check_token_ids("the prompt", _extremes(prompt.token_ids), model)
+
+
+def _extremes(token_ids: TokenIds) -> list[int]:
+    if len(token_ids) < _MIN_IDS_FOR_NUMPY:
+        return [min(token_ids), max(token_ids)]
+    import numpy  # not before it is needed: it would add a tenth of a second to every worker's start
+
+    view = numpy.frombuffer(token_ids, numpy.int32)
+    return [int(view.min()), int(view.max())]
 
 
 def _check_sampling(sampling: Sampling, model: ModelInfo) -> None:

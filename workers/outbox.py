@@ -41,12 +41,16 @@ class Outbox:
     def end(self, request_id: int, error: Error | None = None) -> None:
         self._output.ends.append(End(request_id, error))
 
+    def prepared(self, request_id: int) -> None:
+        self._output.prepared.append(request_id)
+
     def note_step(self, sent_at: float) -> None:
         self._lag_seconds = max(0.0, time.time() - sent_at)
 
     def flush(self, num_open: int) -> None:
         now = time.monotonic()
-        if self._output.ids or self._output.ends or num_open != self._num_open or now > self._sent_at + _LOAD_SECONDS:
+        has_news = self._output.ids or self._output.ends or self._output.prepared
+        if has_news or num_open != self._num_open or now > self._sent_at + _LOAD_SECONDS:
             self._num_open, self._sent_at = num_open, now
             self._output.load = Load(num_open, self._lag_seconds if num_open else 0.0, time.process_time())
             self._to_router(self._output)

@@ -6,7 +6,6 @@ It holds nothing that a request and its log cannot rebuild, so it may be killed 
 import asyncio
 import inspect
 import logging
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from msgspec.structs import replace
@@ -14,38 +13,30 @@ from msgspec.structs import replace
 from tailrace.ipc.blame import NOBODY
 from tailrace.ipc.client import Error
 from tailrace.ipc.event_log import Events, Submit
-from tailrace.ipc.pool import Assign, Cancel
-from tailrace.workers.blame import blamed, blamed_on_thread
+from tailrace.ipc.pool import MAX_SHORT_BODY_BYTES, Assign, Cancel
+from tailrace.workers.blame import blamed
 from tailrace.workers.job import Call, Context, Job, RefusalError, Reply
 from tailrace.workers.limits import check_job
 from tailrace.workers.outbox import Outbox
+from tailrace.workers.preparing import Place, Preparer, WrongPlace, prepare_on_loop, require
 from tailrace.workers.response import Response, describe
 from tailrace.workers.routes import find_handler
 
 log = logging.getLogger(__name__)
-_MAX_BYTES_ON_LOOP = 8192
-
-
-def _is_heavy(assign: Assign) -> bool:
-    """Whether to prepare it on a thread, so that running streams go on meanwhile.
-
-    Any image counts, since a few compressed bytes can decode to millions of pixels.
-    """
-    return len(assign.body) > _MAX_BYTES_ON_LOOP or b"image_url" in bytes(assign.body)
+_MAX_SLICED_BODY_BYTES = 2**21  # decoding a body cannot pause
 
 
 class Worker:
     """Takes requests from the router and events from the scheduler, and keeps a `Response` for each open request."""
 
     def __init__(self, context: Context, outbox: Outbox, note: memoryview) -> None:
+        self.preparer = Preparer(note)
         self._context = context
         self._outbox = outbox
         self._note = note
         self._preparing: dict[int, asyncio.Task[None]] = {}
         self._processed: dict[int, Call] = {}
         self._responses: dict[int, Response] = {}
-        # One thread, since the blame note has one place for it: with more, a crash could not be laid to one request.
-        self._thread = ThreadPoolExecutor(1, "prepare")
         self._is_flush_due = False
 
     def handle(self, message: Assign | Cancel | Events) -> None:
@@ -57,37 +48,20 @@ class Worker:
                     response.take(event)
         elif isinstance(message, Cancel):
             self._forget(message.request_id)
-        elif self._context.plugins.processors or _is_heavy(message):
-            self._preparing[message.request_id] = asyncio.create_task(self._accept_later(message))
+        elif self._context.plugins.processors:
+            self._preparing[message.request_id] = asyncio.create_task(self._process_and_accept(message))
         else:
-            self._accept(message)
+            self._accept(message, Call(message))
         self._flush()
 
-    def _accept(self, assign: Assign) -> None:
-        call = Call(assign)
-        self._note[0] = assign.request_id
-        try:
-            self._begin(assign, call, self._prepare(call))
-        except BaseException as error:
-            self._refuse(assign, error)
-        finally:
-            self._note[0] = NOBODY
-
-    async def _accept_later(self, assign: Assign) -> None:
+    async def _process_and_accept(self, assign: Assign) -> None:
         call = self._processed[assign.request_id] = Call(assign)
         try:
             await blamed(self._process(call), self._note, assign.request_id)
-            if _is_heavy(assign):
-                on_thread = self._thread.submit(
-                    blamed_on_thread, partial(self._prepare, call), self._note, assign.request_id
-                )
-                job = await asyncio.wrap_future(on_thread)
-            else:
-                job = await blamed(self._prepare_on_loop(call), self._note, assign.request_id)
             if self._preparing.pop(assign.request_id, None):
-                self._begin(assign, call, job)
+                self._accept(assign, call)
         except BaseException as error:
-            if self._preparing.pop(assign.request_id, None) or assign.request_id in self._responses:
+            if self._preparing.pop(assign.request_id, None):
                 self._refuse(assign, error)
         self._flush()
 
@@ -96,10 +70,31 @@ class Worker:
             if inspect.isawaitable(result := process(call, self._context)):
                 await result
 
-    async def _prepare_on_loop(self, call: Call) -> Job | Reply:
-        return self._prepare(call)
+    def _accept(self, assign: Assign, call: Call) -> None:
+        self._note[0] = assign.request_id
+        try:
+            self._begin(assign, call, prepare_on_loop(partial(self._prepare, call)))
+        except WrongPlace as wrong:
+            self._preparing[assign.request_id] = asyncio.create_task(self._accept_off_loop(assign, call, wrong.place))
+        except BaseException as error:
+            self._refuse(assign, error)
+        finally:
+            self._note[0] = NOBODY
+
+    async def _accept_off_loop(self, assign: Assign, call: Call, place: Place) -> None:
+        try:
+            job = await self.preparer.run(partial(self._prepare, call), assign.request_id, len(assign.body), place)
+            if self._preparing.pop(assign.request_id, None):
+                self._outbox.prepared(assign.request_id)
+                self._begin(assign, call, job)
+        except BaseException as error:
+            if self._preparing.pop(assign.request_id, None) or assign.request_id in self._responses:
+                self._refuse(assign, error)
+        self._flush()
 
     def _prepare(self, call: Call) -> Job | Reply:
+        if (num_bytes := len(call.raw_body)) > MAX_SHORT_BODY_BYTES:
+            require(Place.SLICED if num_bytes <= _MAX_SLICED_BODY_BYTES else Place.UNSLICED)
         job = find_handler(call.route)(call, self._context)
         if isinstance(job, Job):
             for adapt in call.adapters:

@@ -32,6 +32,9 @@ class Host(Protocol):
 
     def render(self, request: Json) -> str: ...
 
+    def ids_keeping_text(self, request: Json, text: str) -> list[int] | None:
+        """The ids of the rendered `text`, if tokenizing it would read a control token out of a user's message."""
+
 
 @dataclass
 class Progress:
@@ -122,13 +125,16 @@ class DataProcessor:
 
     def messages2ids(self, request: Json, **template_kwargs: Any) -> list[int]:
         variables = (request.get("chat_template_kwargs") or {}) | template_kwargs
+        token_ids = None
         if self._host:
-            text = self._host.render(request | {"chat_template_kwargs": variables})
+            chat = request | {"chat_template_kwargs": variables}
+            text = self._host.render(chat)
+            token_ids = self._host.ids_keeping_text(chat, text)
         else:
             variables = {"tools": request.get("tools"), "add_generation_prompt": True} | variables
             text = self.tokenizer.apply_chat_template(request["messages"], tokenize=False, **variables)
         request["prompt_tokens"] = text
-        return self._encode(text)
+        return token_ids or self._encode(text)
 
     def _encode(self, text: str) -> list[int]:
         return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))

@@ -8,7 +8,7 @@ from msgspec import structs
 from tailrace.ipc.generation import Prompt, Thinking
 from tailrace.ipc.token_ids import pack
 from tailrace.workers.chat.conversation import Conversation, Json
-from tailrace.workers.chat.template import prompt_with_images, render
+from tailrace.workers.chat.template import encode_conversation
 from tailrace.workers.job import Call, Context, Job, JobOptions
 from tailrace.workers.parsers.chain import ParserChain, Parsing
 from tailrace.workers.parsers.dialect import BARE_JSON, Dialect
@@ -103,15 +103,16 @@ def _build_prompt(
     conversation: Conversation, options: ChatOptions, created: int, context: Context
 ) -> tuple[Prompt, str]:
     if token_ids := options.prompt_token_ids:
-        text = context.tokenizer.decode(token_ids)
+        prompt, text = Prompt(pack(token_ids)), context.tokenizer.decode(token_ids)
     else:
-        text = render(conversation, created, context)
-        if prompt := prompt_with_images(conversation, text, context, options.add_special_tokens):
-            if options.max_prompt_tokens is not None:
-                raise ValueError("truncate_prompt_tokens cannot be used with images")
-            return prompt, text
-        token_ids = context.encode_prompt(text, options.add_special_tokens)
-    return Prompt(pack(token_ids[-options.max_prompt_tokens :] if options.max_prompt_tokens else token_ids)), text
+        prompt, text = encode_conversation(
+            conversation, created, context, options.add_special_tokens, options.cache_salt
+        )
+    if options.max_prompt_tokens is None:
+        return prompt, text
+    if prompt.images:
+        raise ValueError("truncate_prompt_tokens cannot be used with images")
+    return Prompt(prompt.token_ids[-options.max_prompt_tokens :]), text
 
 
 def _forced_tools(options: ChatOptions, tools: list[Json]) -> list[Json]:

@@ -13,10 +13,43 @@ from tailrace.workers.images.reader import load_images
 from tailrace.workers.job import Context
 from tailrace.workers.parsers.dialect import BARE_JSON, Dialect
 from tailrace.workers.parsers.dialects import choose_dialect
+from tailrace.workers.preparing import Place, pause, require
+from tailrace.workers.text.control_tokens import ControlTokens
+from tailrace.workers.text.encoder import check_unicode
 from tailrace.workers.text.tokenizer import Tokenizer
 
 _SET_BY_US = {"messages", "tools", "self", "strftime_now"}
+# These may hold control tokens on purpose: a prefilled thought, or a format that a system prompt teaches.
+_MARKED_UP_ROLES, _MARKED_UP_FIELDS = ("system", "developer", "assistant"), ("content", "reasoning_content")
 _image_reader = lru_cache(maxsize=4)(load_images)
+
+
+def encode_conversation(
+    conversation: Conversation,
+    created: int,
+    context: Context,
+    add_special_tokens: bool,
+    cache_salt: str | None,
+    *,
+    is_only_counted: bool = False,
+) -> tuple[Prompt, str]:
+    """The prompt, and its text. Tokenizing that text would not do: it cannot show which control tokens are real."""
+    text = render(conversation, created, context)
+    masked = render_masked(conversation, text, created, context)
+    encode = partial(
+        context.encode_prompt,
+        add_special_tokens=add_special_tokens,
+        cache_salt=cache_salt,
+        is_masked=_keeps_text(conversation, context),
+        is_only_counted=is_only_counted,
+    )
+    reader = _image_reader(context.model.folder, context.settings.max_image_pixels)
+    if reader and (urls := [part.as_url() for message in conversation.messages for part in message.images]):
+        require(Place.UNSLICED)  # a few compressed bytes can decode to millions of pixels
+        prompt = reader.from_chat(masked or text, urls, encode, context.model.max_model_len)
+    else:
+        prompt = Prompt(encode(masked or text))
+    return prompt, context.tokenizer.controls.unmask(masked) if masked else text
 
 
 def render(conversation: Conversation, created: int, context: Context) -> str:
@@ -25,23 +58,44 @@ def render(conversation: Conversation, created: int, context: Context) -> str:
         raise ValueError("this model takes no images")
     if conversation.disable_chat_template:
         return "".join(message.text for message in conversation.messages)
-    tokenizer = context.tokenizer
+    messages, tools = _messages(conversation, context.tokenizer), conversation.tools or None
+    return context.tokenizer.render_chat(messages, tools, **_variables(conversation, created))
+
+
+def render_masked(conversation: Conversation, text: str, created: int, context: Context) -> str | None:
+    """The chat rendered from masked values, if its usual `text` has control tokens that came from them; else None."""
+    if not _keeps_text(conversation, context):
+        return None
+    check_unicode(text)  # or a lone surrogate could pass for a mask
+    tokenizer, controls = context.tokenizer, context.tokenizer.controls
+    messages, variables = _messages(conversation, tokenizer), _variables(conversation, created)
+    given: Json = variables | {"messages": messages, "tools": conversation.tools or None}
+    try:
+        masked = given | {name: controls.mask(given[name]) for name in ("tools", "documents")}
+        masked["messages"] = [_mask_message(message, controls) for message in messages]
+    except RecursionError:
+        raise ValueError("the arguments of a tool call are nested too deeply") from None
+    if masked == given:
+        return None
+    masked_text = tokenizer.render_chat(**masked)
+    return None if controls.are_same_in(text, masked_text) else controls.restore_masks(masked_text, text)
+
+
+def _keeps_text(conversation: Conversation, context: Context) -> bool:
+    """Without a template, it is the client that writes the control tokens."""
+    return not (context.settings.allow_control_tokens or conversation.disable_chat_template)
+
+
+def _mask_message(message: Json, controls: ControlTokens) -> Json:
+    trusted = _MARKED_UP_FIELDS if message["role"] in _MARKED_UP_ROLES else ()
+    pause()
+    return {name: value if not value or name in trusted else controls.mask(value) for name, value in message.items()}
+
+
+def _messages(conversation: Conversation, tokenizer: Tokenizer) -> list[Json]:
     template = tokenizer.template_for(with_tools=bool(conversation.tools)) or ""
     dialect = choose_dialect("tool", None, template) or BARE_JSON  # the template's own, whichever parser is named
-    messages = [_for_template(each, template, dialect, _wants_parts(tokenizer)) for each in conversation.messages]
-    return tokenizer.render_chat(messages, conversation.tools or None, **_variables(conversation, created))
-
-
-def prompt_with_images(
-    conversation: Conversation, text: str, context: Context, add_special_tokens: bool
-) -> Prompt | None:
-    """The prompt for the rendered `text`, if the messages hold any image."""
-    urls = [part.as_url() for message in conversation.messages for part in message.images]
-    reader = _image_reader(context.model.folder, context.settings.max_image_pixels)
-    if not urls or reader is None:
-        return None
-    encode = partial(context.encode_prompt, add_special_tokens=add_special_tokens)
-    return reader.from_chat(text, urls, encode, context.model.max_model_len)
+    return [_for_template(each, template, dialect, _wants_parts(tokenizer)) for each in conversation.messages]
 
 
 def _variables(conversation: Conversation, created: int) -> Json:
@@ -61,6 +115,7 @@ def _variables(conversation: Conversation, created: int) -> Json:
 
 
 def _for_template(message: Message, template: str, dialect: Dialect, as_parts: bool) -> Json:
+    pause()
     if message.content is None and message.role != "assistant":
         raise ValueError(f"a message of the role {message.role[:100]!r} has no content")
     return {

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from tailrace.ipc.blame import NOTE_BYTES
 from tailrace.ipc.client import Error
 from tailrace.ipc.event_log import Event, Events, Started, Submit, Tokens
 from tailrace.ipc.generation import Finish, Logprob
@@ -29,7 +30,8 @@ class Rig(logging.Handler):
         super().__init__(logging.ERROR)
         self.context = context
         self._loop = asyncio.new_event_loop()
-        self._worker = Worker(context, Outbox(self._to_router, self._to_scheduler), memoryview(bytearray(8)).cast("q"))
+        note = memoryview(bytearray(NOTE_BYTES)).cast("q")
+        self._worker = Worker(context, Outbox(self._to_router, self._to_scheduler), note)
         self._request_id = 0
         logger = logging.getLogger("tailrace.workers")
         logger.handlers, logger.propagate = [self], False

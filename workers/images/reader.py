@@ -4,9 +4,10 @@ import hashlib
 from collections.abc import Callable, Sequence
 
 from tailrace.ipc.generation import Array, Image, Prompt
-from tailrace.ipc.token_ids import pack
+from tailrace.ipc.token_ids import TokenIds, pack
 from tailrace.workers.images.preprocessed import Preprocessed
 from tailrace.workers.images.tiling import IMAGE_TOKEN, Tiling, read_tiling
+from tailrace.workers.preparing import pause
 
 MAX_PIXELS = 8192 * 4096
 
@@ -24,13 +25,13 @@ class ImageReader:
         self._tiling = tiling
         self._max_pixels = max_pixels
 
-    def from_chat(self, text: str, urls: Sequence[str], encode: Callable[[str], list[int]], max_tokens: int) -> Prompt:
+    def from_chat(self, text: str, urls: Sequence[str], encode: Callable[[str], TokenIds], max_tokens: int) -> Prompt:
         """`text` is the rendered chat, with one `<image>` for each URL. No pixel is decoded if it cannot fit."""
         first, *rest = text.split(IMAGE_TOKEN)
         if len(rest) != len(urls):
             raise ValueError(f"the prompt has {len(rest)} {IMAGE_TOKEN} placeholders for {len(urls)} images")
         if not urls:
-            return Prompt(pack(encode(text)))
+            return Prompt(encode(text))
         tiling = self._tiling
         if len(urls) * tiling.tokens_per_tile > max_tokens:
             raise ValueError(f"{len(urls)} images do not fit in the context of {max_tokens} tokens")
@@ -40,7 +41,10 @@ class ImageReader:
         needed = sum(tiling.count_tiles(*picture.size) for picture in opened) * tiling.tokens_per_tile
         if needed > max_tokens:
             raise ValueError(f"the images take {needed} tokens; the context holds {max_tokens}")
-        cuts = [pictures.cut_tiles(picture, tiling) for picture in opened]
+        cuts = []
+        for picture in opened:
+            pause()
+            cuts.append(pictures.cut_tiles(picture, tiling))
         token_ids = encode(first + "".join(markup + after for (markup, _), after in zip(cuts, rest, strict=True)))
 
         positions = [position for position, token_id in enumerate(token_ids) if token_id == tiling.image_token_id]
@@ -51,7 +55,7 @@ class ImageReader:
             count = pixels.shape[0] * tiling.tokens_per_tile
             images.append(_image(positions[:count], {"pixel_values": pixels}))
             del positions[:count]
-        return Prompt(pack(token_ids), images)
+        return Prompt(token_ids, images)
 
     def from_tensors(self, token_ids: list[int], inputs: Preprocessed) -> Prompt:
         """`token_ids` have their placeholders expanded already."""

@@ -1,1 +1,1 @@
-"""The router: the one endpoint that clients dial. It never looks inside a request or a chunk."""
+"""The router: the one endpoint that clients dial. It never parses a request or a chunk."""

@@ -54,7 +54,7 @@ class Router:
         self._settings = settings
         self._endpoint = endpoint
         self._wires = wires
-        self._pool = Pool(wires.to_worker)
+        self._pool = Pool(wires.to_worker, settings.max_tokenizer_cache_bytes)
         self._open: dict[int, _Open] = {}
         self._last_id = 0
         self._num_held_bytes = 0
@@ -93,7 +93,7 @@ class Router:
     def from_worker(self, name: bytes, message: pool.FromWorker) -> None:
         if isinstance(message, pool.Join):
             self._pool.join(name, message.index)
-        elif self._pool.hear_from(name, message.load):
+        elif self._pool.hear_from(name, message):
             self._forward(message)
 
     def from_scheduler(self, result: commands.SchedulerResult) -> None:

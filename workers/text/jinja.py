@@ -13,6 +13,8 @@ import jinja2.ext
 import jinja2.parser
 import jinja2.sandbox
 
+from tailrace.workers.preparing import pause
+
 # Marks where the final message ends. Its last character shows whether the template trims messages.
 _END_MARK = "\ue000end of the final message\ue000 "
 
@@ -62,6 +64,7 @@ def render(
 
 def _for_template(message: Mapping[str, Any]) -> dict[str, Any]:
     """Templates test whether a key is present, and disagree on what reasoning is called."""
+    pause()
     fields = {key: value for key, value in message.items() if value is not None}
     for name in ("reasoning_content", "thinking", "reasoning"):
         if name in fields:
@@ -85,6 +88,18 @@ def _cut_at_end_mark(text: str) -> str:
     return before if after.startswith(" ") else before.rstrip()
 
 
+class _Environment(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    """Pauses wherever a template looks into a value, as each round of a loop over the messages does."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        pause()
+        return super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        pause()
+        return super().getitem(obj, argument)
+
+
 class _GenerationTag(jinja2.ext.Extension):
     """`{% generation %}` marks the assistant's text for training; here it only has to parse."""
 
@@ -105,7 +120,7 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 @lru_cache(maxsize=8)
 def _compile(source: str) -> jinja2.Template:
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+    environment = _Environment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
     )
     environment.filters["tojson"] = _to_json

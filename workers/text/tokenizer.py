@@ -11,6 +11,9 @@ from typing import Any
 import tokenizers
 
 from tailrace.ipc.checkpoint import find_files, read_json
+from tailrace.workers.preparing import Place, require
+from tailrace.workers.text.control_tokens import ControlTokens
+from tailrace.workers.text.encoder import PromptEncoder, check_unicode, encode_slice
 from tailrace.workers.text.jinja import find_templates, render
 from tailrace.workers.text.pieces import piece_reader
 
@@ -20,6 +23,7 @@ _AS_IN_THE_FILE = {"PreTrainedTokenizer", "TokenizersBackend", "Qwen2Tokenizer",
 _SPLIT_AS_GPT2 = {"gpt2", "llama", "idefics3"}
 # Without one of these, transformers quietly builds a tokenizer that knows only its special tokens.
 _VOCABULARY_FILES = ("tokenizer.json", "tekken.json", "vocab.*", "*.model", "*.model.*", "*.tiktoken")
+_MAX_SLICE_TOKENS = 2**16
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
 
@@ -49,6 +53,11 @@ class Tokenizer:
         self.vocab_size: int = max(self._backend.get_vocab_size(False), max(added, default=-1) + 1)
         self.eos_token_id = self.token_id(self._named_tokens.get("eos_token", ""))
 
+        self.controls = ControlTokens(added, self._templates.values())
+        self.prompts = PromptEncoder(
+            self._backend, self.controls, self.token_id(self._named_tokens.get("unk_token", ""))
+        )
+
         self._read_piece = piece_reader(self._backend.decoder)
         self._token_bytes: dict[int, bytes] = {}
         self.decodes_by_token = self._read_piece is not None
@@ -57,15 +66,12 @@ class Tokenizer:
         """The ordinary tokens met so far that are whole characters. Detokenizers fill it and share it."""
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ValueError(f"the text is not valid Unicode: a lone surrogate at position {error.start}") from None
-        # Only the batch calls release the GIL.
-        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-        return ids
+        check_unicode(text)
+        return encode_slice(self._backend, text, add_special_tokens)
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        if len(ids) > _MAX_SLICE_TOKENS:
+            require(Place.UNSLICED)
         known = [token_id for token_id in ids if 0 <= token_id < self.vocab_size]
         text: str = self._backend.decode_batch([known], skip_special_tokens=skip_special_tokens)[0]
         return text

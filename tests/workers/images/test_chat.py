@@ -48,7 +48,7 @@ def assert_as_transformers(folder, encode, pictures):
         Idefics3ImageProcessorPil.from_pretrained(folder), transformers.AutoTokenizer.from_pretrained(folder), 64
     )
     expected = processor(text=text, images=pictures, return_tensors="np")
-    assert prompt.token_ids.tolist() == expected["input_ids"][0].tolist()
+    assert list(prompt.token_ids) == expected["input_ids"][0].tolist()
     positions = np.flatnonzero(expected["input_ids"][0] == processor.image_token_id).tolist()
     assert [position for image in prompt.images for position in image.positions] == positions
     arrays = [image.arrays["pixel_values"] for image in prompt.images]

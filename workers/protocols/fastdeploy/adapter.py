@@ -14,7 +14,7 @@ import msgspec
 
 from tailrace.plugins.fastdeploy import DataProcessor
 from tailrace.workers.chat.conversation import Conversation
-from tailrace.workers.chat.template import render
+from tailrace.workers.chat.template import render, render_masked
 from tailrace.workers.job import Call, Context, Job
 from tailrace.workers.limits import check_choices
 from tailrace.workers.plugins import Plugins
@@ -88,6 +88,13 @@ class Adapter:
 
     def render(self, request: Json) -> str:
         return render(msgspec.convert(request, Conversation), int(request.get("arrival_time", 0)), self._context)
+
+    def ids_keeping_text(self, request: Json, text: str) -> list[int] | None:
+        conversation, context = msgspec.convert(request, Conversation), self._context
+        masked = render_masked(conversation, text, int(request.get("arrival_time", 0)), context)
+        if masked is None:
+            return None
+        return context.encode_prompt(masked, False, request.get("cache_salt"), is_masked=True).tolist()
 
     async def process(self, call: Call, context: Context) -> None:
         if call.route not in (_CHAT, _COMPLETIONS):

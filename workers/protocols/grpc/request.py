@@ -16,16 +16,18 @@ from tailrace.workers.protocols.grpc.tensors import read_images
 def read_request(call: Call, context: Context) -> Job:
     """The body is `{"protobuf": bytes}`."""
     try:
-        request = pb.GenerateRequest.FromString(call.body.pop("protobuf", None))
+        request = pb.GenerateRequest.FromString(call.body.get("protobuf"))
     except (DecodeError, TypeError):
         raise ValueError("the request is not a GenerateRequest") from None
     if request.data_parallel_rank:
         raise ValueError("data_parallel_rank must be 0: an engine is one replica")
     params, kv_transfer = request.sampling_params, read_kv_transfer(request, context.settings)
     sampling = _sampling(params)
+    prompt = _prompt(request, context)
+    call.body.clear()  # its tensors are large. Not sooner, since reading the prompt may make the handler start again.
     return Job(
         id=f"grpc-{call.key}",
-        prompts=[_prompt(request, context)],
+        prompts=[prompt],
         prompt_texts=[None],
         sampling=sampling,
         formatter=GrpcFormatter(request.stream, sampling.logprobs, kv_transfer.answer),
@@ -41,7 +43,7 @@ def read_request(call: Call, context: Context) -> Job:
 
 def _prompt(request: Any, context: Context) -> Prompt:
     is_text = request.WhichOneof("input") == "text"
-    token_ids = context.encode_prompt(request.text) if is_text else list(request.tokenized.input_ids)
+    token_ids = list(context.encode_prompt(request.text, True, None) if is_text else request.tokenized.input_ids)
     keep = _optional(request.sampling_params, "truncate_prompt_tokens")
     if keep is not None:
         if keep < -1 or keep == 0 or request.HasField("mm_inputs"):

@@ -50,8 +50,10 @@ def generate(call: Call, context: Context) -> Job:
     if unknown := body.keys() - (_WITH_MESSAGES if is_chat else _WITH_PROMPT):
         raise ValueError(f"unknown field `{min(map(str, unknown))[:100]}`")
     call.body = _as_openai(asked, body)
-    job = (chat if is_chat else completions)(call, context)
-    call.body = body
+    try:
+        job = (chat if is_chat else completions)(call, context)
+    finally:  # the handler may be started again
+        call.body = body
     job.id = f"gen-{call.key}"
     if asked.output_formatter is not None:
         if asked.post_processor is not None:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tailrace.ipc.generation import Prompt
-from tailrace.ipc.token_ids import pack
+from tailrace.ipc.token_ids import TokenIds, pack
 from tailrace.workers.job import Call, Context, Job
 from tailrace.workers.limits import check_choices
 from tailrace.workers.protocols.openai.completions_formatter import CompletionFormatter
@@ -48,7 +48,7 @@ def completions(call: Call, context: Context) -> Job:
         max_tokens = max(_DEFAULT_MAX_TOKENS, asked.min_tokens or 0)
     return Job(
         id=f"cmpl-{call.key}",
-        prompts=[Prompt(pack(ids)) for ids in token_ids],
+        prompts=[Prompt(ids) for ids in token_ids],
         prompt_texts=list(texts),
         sampling=asked.sampling(
             context,
@@ -61,9 +61,12 @@ def completions(call: Call, context: Context) -> Job:
     )
 
 
-def _read_prompt(prompt: str | list[int], asked: CompletionRequest, context: Context) -> tuple[list[int], str | None]:
+def _read_prompt(prompt: str | list[int], asked: CompletionRequest, context: Context) -> tuple[TokenIds, str | None]:
     """The ids, and the text if they still stand for all of it."""
-    whole = context.encode_prompt(prompt, asked.add_special_tokens is not False) if isinstance(prompt, str) else prompt
+    if isinstance(prompt, str):
+        whole = context.encode_prompt(prompt, asked.add_special_tokens is not False, asked.cache_salt)
+    else:
+        whole = pack(prompt)
     limit = asked.max_prompt_tokens(context)
     if limit is not None and len(whole) > limit:
         return whole[-limit:], None

@@ -4,13 +4,10 @@ import msgspec
 from msgspec import Struct
 
 from tailrace.workers.chat.conversation import Conversation
-from tailrace.workers.chat.template import prompt_with_images, render
+from tailrace.workers.chat.template import encode_conversation
 from tailrace.workers.job import Call, Context, Reply
 from tailrace.workers.limits import check_token_ids
 from tailrace.workers.protocols.openai.fields import model_name, refuse_unsupported
-
-# Clients count tokens to learn whether a text fits, so this is not the context's limit.
-MAX_CHARACTERS = 2**22
 
 
 class _Tokenize(Struct):
@@ -18,6 +15,7 @@ class _Tokenize(Struct):
     prompt: str | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool | None = None
+    cache_salt: str | None = None
 
 
 class _Detokenize(Struct):
@@ -32,21 +30,17 @@ def tokenize(call: Call, context: Context) -> Reply:
     if (asked.prompt is None) == (call.body.get("messages") is None):
         raise ValueError("give either prompt or messages")
     if asked.prompt is not None:
-        token_ids = _encode(asked.prompt, context, asked.add_special_tokens is not False)
+        add_special_tokens = asked.add_special_tokens is not False
+        token_ids = context.encode_prompt(asked.prompt, add_special_tokens, asked.cache_salt, is_only_counted=True)
     else:
         conversation, add_special_tokens = call.read(Conversation), bool(asked.add_special_tokens)
-        text = render(conversation, call.created, context)
-        prompt = prompt_with_images(conversation, text, context, add_special_tokens)
-        token_ids = prompt.token_ids.tolist() if prompt else _encode(text, context, add_special_tokens)
+        prompt, _ = encode_conversation(
+            conversation, call.created, context, add_special_tokens, asked.cache_salt, is_only_counted=True
+        )
+        token_ids = prompt.token_ids
     pieces = list(map(context.tokenizer.piece, token_ids)) if asked.return_token_strs else None
     answer = {"count": len(token_ids), "max_model_len": context.model.max_model_len}
-    return Reply(msgspec.json.encode({**answer, "tokens": token_ids, "token_strs": pieces}))
-
-
-def _encode(text: str, context: Context, add_special_tokens: bool) -> list[int]:
-    if len(text) > MAX_CHARACTERS:
-        raise ValueError(f"the text has {len(text)} characters; the limit is {MAX_CHARACTERS}")
-    return context.tokenizer.encode(text, add_special_tokens)
+    return Reply(msgspec.json.encode({**answer, "tokens": token_ids.tolist(), "token_strs": pieces}))
 
 
 def detokenize(call: Call, context: Context) -> Reply:
