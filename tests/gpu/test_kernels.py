@@ -3,6 +3,7 @@ import torch
 
 from tailrace.engine.kernels import select_backend
 from tests.engine.kernels.cuda.agreement import Arithmetic, Sampling
+from tests.engine.kernels.cuda.recurrent import Recurrent
 
 
 def checked_backend(dtype):
@@ -10,7 +11,7 @@ def checked_backend(dtype):
     return select_backend("cuda", "cuda:0", dtype)
 
 
-class TestArithmetic(Arithmetic):
+class TestArithmetic(Arithmetic, Recurrent):
     @pytest.fixture(params=["bfloat16", "float16", "float32"])
     def backend(self, request):
         return checked_backend(request.param)

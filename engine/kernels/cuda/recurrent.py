@@ -209,7 +209,7 @@ def _prepare_scan(
     x = tl.load(columns, is_head, 0).to(tl.float32) + tl.load(step_biases + heads, is_head, 0)
     small = tl.exp(-tl.abs(x))  # adding 1 would round away most of a small one, so there the log is taken as a series
     log1p = tl.where(small < 0.02, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
-    rate = step = tl.minimum(tl.maximum(tl.maximum(x, 0) + log1p, min_step), max_step)
+    step = tl.minimum(tl.maximum(tl.maximum(x, 0) + log1p, min_step), max_step)
     tl.store(decays + token * HEADS + heads, -step * tl.load(decay_rates + heads, is_head, 0), is_head)
     if normalized is not None:
         rate = tl.sigmoid(tl.load(columns + HEADS, is_head, 0).to(tl.float32))
@@ -218,6 +218,8 @@ def _prepare_scan(
         pair = tl.load(qkv + token * QKV_STRIDE + offsets, dims < KEY_DIM, 0).to(tl.float32)
         pair *= tl.rsqrt(tl.sum(pair * pair, 1, keep_dims=True) + eps) * tl.where(is_key == 1, 1.0, KEY_DIM**-0.5)
         tl.store(normalized + token * (2 * KEY_HEADS * KEY_DIM) + offsets, pair, dims < KEY_DIM)
+    else:
+        rate = step
     tl.store(rates + token * HEADS + heads, rate, is_head)
 
 

@@ -8,8 +8,8 @@ from tailrace.engine.kernels.batches import paged_batch
 from tailrace.engine.kernels.recurrent import ConvSpec, GatedNormSpec, ScanSpec
 from tests.engine.kernels.cases import normal
 
-SPARE_COLUMNS = 3  # of `projected`, which the operation must not read
-SPARE_STATE = 5  # at the end of a slot, which it must not write
+SPARE_COLUMNS = 16  # of `projected`, which the operation must not read
+SPARE_STATE = 16  # at the end of a slot, which it must not write
 
 
 def on_device(spec, backend):

@@ -8,6 +8,7 @@ from tailrace.engine.kernels import cuda
 from tailrace.engine.kernels.cuda.backend import CudaBackend
 from tests.engine.executor.rig import Engine, tiny_model
 from tests.engine.kernels.cuda.agreement import SPECS, Arithmetic, Sampling
+from tests.engine.kernels.cuda.recurrent import Recurrent
 
 CPU = torch.device("cpu")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, at log(0) and inf - inf
@@ -23,6 +24,13 @@ class TestArithmetic(Arithmetic):
         """The interpreter is slow, so each shape gets one precision."""
         backend = CudaBackend(CPU, torch.float32 if name in ("uneven", "window") else torch.float16)
         super().test_attention_whole_and_split_over_a_cache_of_stale_nan(backend, SPECS[name])
+
+
+class TestRecurrent(Recurrent):
+    @pytest.fixture
+    def backend(self, request):
+        """The interpreter is slow, so each case gets one precision."""
+        return CudaBackend(CPU, torch.float32 if "odd" in request.node.name else torch.float16)
 
 
 class TestSampling(Sampling):
