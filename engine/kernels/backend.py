@@ -110,6 +110,18 @@ class Matrix:
     __slots__ = ()
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class MlaSpec:
+    """One layer's multi-head latent attention on one rank. Its tensors are as in `AttentionSpec`."""
+
+    to_latent: Matrix  # from `pack_heads`, [heads, rank, nope_dim]: the transpose of what makes a key from a latent
+    from_latent: Matrix  # [heads, value_dim, rank]: what makes a value from a latent
+    rotary: Tensor
+    norm_weight: Tensor  # float32 [rank]
+    eps: float
+    scale: float
+
+
 Forward = Callable[[Tensor, PagedBatch, list[LayerCache]], Tensor]
 Results = TypeVar("Results", bound=Tensor | tuple[Tensor, ...])
 
@@ -141,6 +153,10 @@ class Backend(ABC):
     def pack_router(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         """Take a weight for `route` or `linear` that is never quantized: a small error in it picks other experts."""
         return self.pack(weight, bias)
+
+    @abstractmethod
+    def pack_heads(self, weights: Tensor) -> Matrix:
+        """Take `[heads, outputs, inputs]` weights for an `MlaSpec`. They are never quantized."""
 
     @abstractmethod
     def pack_experts(self, spec: ExpertsSpec, read: ReadExpert) -> Experts:
@@ -245,6 +261,15 @@ class Backend(ABC):
 
         `qkv` is `[tokens, spec.input_width]`: queries, keys, values. It may be overwritten.
         The result is `[tokens, heads * head_dim]`.
+        """
+
+    @abstractmethod
+    def mla(self, queries: Tensor, latents: Tensor, spec: MlaSpec, cache: LayerCache, batch: PagedBatch) -> Tensor:
+        """Cache every token's latent, then attend causally over a cache from `new_latent_cache`.
+
+        `latents` is `[tokens, rank + rotary_dim]`. The first part is normed, and gives each head its value and the
+        start of its key; the rest is rotated, and ends every head's key. `queries` is
+        `[tokens, heads * (nope_dim + rotary_dim)]`. The result is `[tokens, heads * value_dim]`.
         """
 
     def taped(self, forward: Forward) -> Forward:

@@ -1,6 +1,6 @@
 """Every operation in plain torch: the specification, the tests' oracle and the fallback, on any device.
 
-Only `attention` and `moe` wait for the device, so they alone cannot be captured in a CUDA graph.
+Only `attention`, `mla` and `moe` wait for the device, so they alone cannot be captured in a CUDA graph.
 """
 
 from dataclasses import dataclass
@@ -16,10 +16,11 @@ from tailrace.engine.kernels.backend import (
     Backend,
     LayerCache,
     Matrix,
+    MlaSpec,
     PagedBatch,
     SplitNorm,
 )
-from tailrace.engine.kernels.caches import BlockCache
+from tailrace.engine.kernels.caches import BlockCache, LatentCache
 from tailrace.engine.kernels.experts import (
     Experts,
     ExpertsSpec,
@@ -70,6 +71,9 @@ class PlainBackend(Backend):
     ) -> Matrix:
         biases = [bias for bias in (gate_bias, up_bias) if bias is not None]
         return self.pack(torch.cat([gate, up]), torch.cat(biases) if biases else None)
+
+    def pack_heads(self, weights: Tensor) -> Matrix:
+        return self.pack(weights)
 
     def pack_experts(self, spec: ExpertsSpec, read: ReadExpert) -> Experts:
         return stack_experts(spec, read, self.dtype, self.device)
@@ -172,6 +176,28 @@ class PlainBackend(Backend):
         if spec.head_norm and weight is not None:
             heads = PlainBackend.rms_norm(self, heads, weight, spec.head_norm.eps)  # a subclass's takes only rows
         return heads if spec.rotary is None else rotate(heads, spec.rotary[batch.positions])
+
+    def mla(self, queries: Tensor, latents: Tensor, spec: MlaSpec, cache: LayerCache, batch: PagedBatch) -> Tensor:
+        assert isinstance(cache, LatentCache)
+        assert isinstance(spec.to_latent, PlainMatrix) and isinstance(spec.from_latent, PlainMatrix)
+        (num_heads, rank, nope_dim), angles = spec.to_latent.weight.shape, spec.rotary[batch.positions]
+        normed = functional.rms_norm(latents[:, :rank].float(), (rank,), spec.norm_weight, spec.eps)
+        latents = torch.cat([normed, rotate(latents[:, None, rank:], angles)[:, 0]], dim=1)
+        cache.latents.flatten(0, 1)[batch.slots[cache.group]] = latents.to(cache.latents.dtype)
+
+        heads = queries.unflatten(1, (num_heads, -1))
+        absorbed = torch.einsum("thn,hrn->thr", heads[..., :nope_dim], spec.to_latent.weight)
+        heads = torch.cat([absorbed, rotate(heads[..., nope_dim:], angles)], dim=2)
+        mixed, starts = torch.empty_like(absorbed), batch.query_starts.tolist()
+        for sequence, length in enumerate(batch.context_lengths.tolist()):
+            rows = slice(starts[sequence], starts[sequence + 1])
+            blocks = batch.block_tables[cache.group][sequence, : -(-length // TOKENS_PER_BLOCK)]
+            seen = cache.latents[blocks].flatten(0, 1)[:length].float()
+            tokens = torch.arange(length, device=self.device)
+            is_later = tokens > tokens[length - (rows.stop - rows.start) :, None, None]
+            scores = (heads[rows].float() @ seen.T).mul_(spec.scale).masked_fill_(is_later, -torch.inf)
+            mixed[rows] = scores.softmax(-1) @ seen[:, :rank]
+        return torch.einsum("thr,hvr->thv", mixed, spec.from_latent.weight).flatten(1).contiguous()
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         return logits.log_softmax(-1)

@@ -21,6 +21,7 @@ from tailrace.engine.kernels.backend import (
     Forward,
     LayerCache,
     Matrix,
+    MlaSpec,
     PagedBatch,
     Results,
     SplitNorm,
@@ -29,6 +30,7 @@ from tailrace.engine.kernels.caches import BlockCache
 from tailrace.engine.kernels.cpu.addresses import address_of, address_or_null
 from tailrace.engine.kernels.cpu.cache import STRIP, CpuCache, padded_head_dim
 from tailrace.engine.kernels.cpu.experts import activation_record, choices_record, routing_record
+from tailrace.engine.kernels.cpu.latents import CpuLatentCache
 from tailrace.engine.kernels.cpu.levels import load_level
 from tailrace.engine.kernels.cpu.recurrent import CpuRecurrent
 from tailrace.engine.kernels.cpu.tape import MAX_TAPED_TOKENS, Buffers, Tape, TapeError
@@ -59,6 +61,7 @@ class CpuMatrix(Matrix):
     outputs: int
     inputs: int
     gated: bool
+    stack: int
     memory: tuple[Tensor | None, ...]  # what the record points into
 
 
@@ -116,6 +119,12 @@ class CpuBackend(Backend):
     def pack_router(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         return self.pack(weight, bias, format="bfloat16")
 
+    def pack_heads(self, weights: Tensor) -> Matrix:
+        stack = self._allocate(weights.shape[1:], format="bfloat16", stack=len(weights))
+        for member, weight in enumerate(weights):
+            self._fill(stack, (weight, None), member=member)
+        return stack
+
     def pack_experts(self, spec: ExpertsSpec, read: ReadExpert) -> Experts:
         up = self._allocate((spec.width, spec.hidden_size), spec.is_gated, spec.has_bias, stack=len(spec.own))
         down = self._allocate((spec.hidden_size, spec.width), has_bias=spec.has_bias, stack=len(spec.own))
@@ -141,7 +150,7 @@ class CpuBackend(Backend):
         memory = tuple(None if size is None else self._arena.zeros(size) for size in sizes)
         addresses = (0 if part is None else part.data_ptr() for part in memory)
         record = struct.pack("3P4q", *addresses, outputs, inputs, gated, stack)
-        return CpuMatrix(layout, record, outputs, inputs, gated, memory)
+        return CpuMatrix(layout, record, outputs, inputs, gated, stack, memory)
 
     def _fill(self, matrix: CpuMatrix, *halves: tuple[Tensor, Tensor | None], member: int = 0) -> CpuMatrix:
         assert len(halves) == 1 + matrix.gated
@@ -258,6 +267,27 @@ class CpuBackend(Backend):
         width, source = spec.num_heads * spec.head_dim, address_of(qkv, (tokens, spec.input_width))
         records = self._spec_records[spec][0], cache.record, batch_record
         return self._run(self._native.attention, self._empty(tokens, width), *records, source)
+
+    def new_latent_cache(self, num_blocks: int, size: int) -> BlockCache:
+        return CpuLatentCache(num_blocks, size)
+
+    def latent_bytes_per_token(self, size: int) -> int:
+        return super().latent_bytes_per_token(padded_head_dim(size))
+
+    def mla(self, queries: Tensor, latents: Tensor, spec: MlaSpec, cache: LayerCache, batch: PagedBatch) -> Tensor:
+        into, out_of, (positions, rotary_dim) = spec.to_latent, spec.from_latent, spec.rotary.shape
+        assert isinstance(cache, CpuLatentCache) and isinstance(into, CpuMatrix) and isinstance(out_of, CpuMatrix)
+        heads, rank = into.stack, into.outputs
+        assert (heads, rank, rank + rotary_dim) == (out_of.stack, out_of.inputs, cache.size)
+        tokens, batch_record = self._batch_record(batch, cache)
+        tables = address_of(spec.rotary, (positions, rotary_dim)), address_of(spec.norm_weight, (rank,))
+        spec_record = struct.pack("2P2q2d", *tables, positions, rotary_dim, spec.eps, spec.scale)  # see csrc/mla.h
+        rows = (
+            address_of(queries, (tokens, heads * (into.inputs + rotary_dim))),
+            address_of(latents, (tokens, cache.size)),
+        )
+        records = spec_record, into.record, out_of.record, cache.record, batch_record
+        return self._run(self._native.mla, self._empty(tokens, heads * out_of.outputs), *records, *rows)
 
     def _batch_record(self, batch: PagedBatch, cache: LayerCache) -> tuple[int, bytes]:
         """The number of tokens, and the batch as this layer's kernels read it. On a tape, it follows each run."""

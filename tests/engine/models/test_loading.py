@@ -66,17 +66,19 @@ def meaning(raw):
         return meaning(config.text)
     keys = msgspec.structs.asdict(config)
     keys["rope_theta"] = (keys.pop("rope_parameters") or keys)["rope_theta"]
-    keys["num_key_value_heads"] = keys["head_dim"] = config.heads
+    keys["num_key_value_heads"] = keys["head_dim"] = getattr(config, "latent_heads", config.heads)
     keys["mlp_only_layers"] = keys.get("mlp_only_layers") or []
     keys["layer_types"] = getattr(config, "windows", None)
     keys["full_attn_idxs"] = getattr(config, "layer_kinds", None)
     keys["mamba_d_head"] = getattr(config, "mamba_heads", None)
+    if "mlp_layer_types" in keys:
+        keys["mlp_layer_types"] = [config.has_experts(index) for index in range(config.num_hidden_layers)]
     if not keys.get("use_sliding_window", True):
         del keys["sliding_window"]
     return keys
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize("model_type", sorted(FAMILIES.keys() - {"kimi_k2"}))  # another name for deepseek_v3
 def test_keys_left_out_mean_what_they_mean_to_transformers(model_type):
     assert meaning({"model_type": model_type}) == meaning(transformers.AutoConfig.for_model(model_type).to_dict())
 

@@ -16,6 +16,26 @@ struct AttentionRow {
   const float *gates, *sink;  // each may be null
 };
 
+// One row's scores lie a block at a time, `kStripSums` apart, up to `end`.
+INLINE float peak_of(const float* scores, Index end, float least) {
+  Floats largest = splat(least);
+  for (Index at = 0; at < end; at += kStripSums)
+    UNROLLED for (int lane = 0; lane < kStrip; lane += kLanes) largest = maximum(load(scores + at + lane), largest);
+  return max_of(largest);
+}
+
+// Writes the softmax's numerators, laid out like the scores, and returns their sum.
+INLINE float exponentiate_row(const float* scores, Index end, float peak, Bfloat16::Input* numerators) {
+  Floats totals{};
+  for (Index at = 0; at < end; at += kStripSums)
+    UNROLLED for (int lane = 0; lane < kStrip; lane += kLanes) {
+      Floats powers = exp2(load(scores + at + lane) - peak);
+      Bfloat16::encode(numerators + at + lane, powers);
+      totals += powers;
+    }
+  return sum_of(totals);
+}
+
 // Its three stages run in order. The parts of a stage are independent, and may run on different threads.
 class AttentionTile {
   using Input = Bfloat16::Input;
@@ -78,17 +98,8 @@ class AttentionTile {
     hide(rows_[row].end - first_block_ * kBlockTokens, num_blocks_ * kBlockTokens);
 
     const float sink = rows_[row].sink ? *rows_[row].sink * kLog2E : -INFINITY;
-    Floats largest = splat(sink), totals{};
-    for (Index at = 0; at < end; at += kStripSums)
-      UNROLLED for (int lane = 0; lane < kStrip; lane += kLanes) largest = maximum(load(scores + at + lane), largest);
-    const float peak = max_of(largest);
-    for (Index at = 0; at < end; at += kStripSums)
-      UNROLLED for (int lane = 0; lane < kStrip; lane += kLanes) {
-        Floats powers = exp2(load(scores + at + lane) - peak);
-        Bfloat16::encode(numerators + at + lane, powers);
-        totals += powers;
-      }
-    denominators_[row] = sum_of(totals) + exp2(splat(sink - peak))[0];
+    const float peak = peak_of(scores, end, sink);
+    denominators_[row] = exponentiate_row(scores, end, peak, numerators) + exp2(splat(sink - peak))[0];
   }
 
   // Write one panel, two strips wide, of every row's output.

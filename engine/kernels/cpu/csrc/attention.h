@@ -1,12 +1,12 @@
 // A layer's attention: rotate and cache every token, then cut the batch into tiles and share them among threads.
 #pragma once
 
-#include <stdexcept>
-
 #include "attend.h"
+#include "batch.h"
 #include "norm.h"
+#include "rotary.h"
 
-// `AttentionSpec` and `PagedBatch` of backend.py.
+// `AttentionSpec` of backend.py.
 struct Spec {
   const int32_t* first_heads;  // [kv heads + 1]: where each KV head's query heads start
   const float* rotary;         // may be null, as may the other floats
@@ -18,13 +18,6 @@ struct Spec {
   const float* sinks;
   double scale, logit_cap;
   Index window, norms_values, is_chunked, sees_ahead, has_gate, writes_cache;
-};
-
-struct Batch {
-  const int32_t *positions, *slots, *query_starts, *context_lengths, *block_tables;
-  Index num_tokens, num_sequences, table_width;
-  const int32_t *state_sources, *state_targets;
-  const int32_t* last_visible;  // may be null
 };
 
 class Attention {
@@ -56,35 +49,19 @@ class Attention {
   };
 
   void check_indices() const {
-    auto require = [](bool holds, const char* message) {
-      if (!holds) throw std::out_of_range(message);
-    };
-    auto below = [](const int32_t* values, Index count, Index limit) {
-      return std::all_of(values, values + count, [=](Index value) { return 0 <= value && value < limit; });
-    };
     const Batch& b = batch_;
-    require(below(b.slots, b.num_tokens, cache_.num_blocks * kBlockTokens), "a slot is outside the cache");
-    require(!spec_.rotary || below(b.positions, b.num_tokens, spec_.num_positions),
+    b.check_indices(cache_.num_blocks);
+    require(!spec_.rotary || all_below(b.positions, b.num_tokens, spec_.num_positions),
             "a position is outside the rotary table");
-    require(!spec_.query_scales || below(b.positions, b.num_tokens, spec_.num_query_scales),
+    require(!spec_.query_scales || all_below(b.positions, b.num_tokens, spec_.num_query_scales),
             "a position is outside the query scales");
-    require(b.query_starts[0] == 0 && b.query_starts[b.num_sequences] == b.num_tokens,
-            "the query starts do not cover the tokens");
-    for (Index sequence = 0; sequence < b.num_sequences; ++sequence) {
-      Index length = b.context_lengths[sequence], blocks = ceil_div(length, kBlockTokens);
-      require(0 <= num_queries(sequence) && num_queries(sequence) <= length, "a sequence's queries exceed its context");
-      require(blocks <= b.table_width, "a context is longer than its block table");
-      require(below(block_table(sequence), blocks, cache_.num_blocks), "a block is outside the cache");
-    }
     for (Index sequence = 0; last_visible_ && sequence < b.num_sequences; ++sequence)
       for (Index token = b.query_starts[sequence]; token < b.query_starts[sequence + 1]; ++token)
         require(index_of(sequence, token) <= last_visible_[token] && last_visible_[token] < b.context_lengths[sequence],
                 "a last visible token is before its own or after the step's");
   }
 
-  Index num_queries(Index sequence) const { return batch_.query_starts[sequence + 1] - batch_.query_starts[sequence]; }
   Index group_size(Index kv_head) const { return spec_.first_heads[kv_head + 1] - spec_.first_heads[kv_head]; }
-  const int32_t* block_table(Index sequence) const { return batch_.block_tables + sequence * batch_.table_width; }
 
   // Where a token of the step stands in its sequence.
   Index index_of(Index sequence, Index token) const {
@@ -114,21 +91,14 @@ class Attention {
 
   void norm_and_rotate(float* head, const float* norm, Index token) const {
     if (norm) norm_row(head, norm, cache_.head_dim, spec_.eps, head);
-    if (!spec_.rotary) return;
-    const float* angles = spec_.rotary + batch_.positions[token] * spec_.rotary_dim;
-    for (Index half = spec_.rotary_dim / 2, at = 0, left = half; left > 0; at += kLanes, left -= kLanes) {
-      Floats cos = load_up_to(angles + at, left), sin = load_up_to(angles + half + at, left);
-      Floats first = load_up_to(head + at, left), second = load_up_to(head + half + at, left);
-      store_up_to(head + at, left, first * cos - second * sin);
-      store_up_to(head + half + at, left, second * cos + first * sin);
-    }
+    if (spec_.rotary) rotate(head, spec_.rotary + batch_.positions[token] * spec_.rotary_dim, spec_.rotary_dim, head);
   }
 
   std::vector<Span> plan_tiles() const {
     std::vector<Span> spans;
     for (Index sequence = 0; sequence < batch_.num_sequences; ++sequence)
       for (Index kv_head = 0; kv_head < cache_.num_kv_heads; ++kv_head)
-        for (Index row = 0, rows = num_queries(sequence) * group_size(kv_head); row < rows; row += kTileRows)
+        for (Index row = 0, rows = batch_.num_queries(sequence) * group_size(kv_head); row < rows; row += kTileRows)
           spans.push_back({sequence, kv_head, row, std::min<Index>(kTileRows, rows - row)});
     return spans;
   }
@@ -145,7 +115,7 @@ class Attention {
       return {heads, out, oldest, end, spec_.has_gate ? heads + cache_.head_dim : nullptr,
               spec_.sinks ? spec_.sinks + head : nullptr};
     };
-    return {cache_, span.kv_head, block_table(span.sequence), float(spec_.scale), float(spec_.logit_cap),
+    return {cache_, span.kv_head, batch_.block_table(span.sequence), float(spec_.scale), float(spec_.logit_cap),
             span.first_row == 0, span.rows, locate};
   }
 

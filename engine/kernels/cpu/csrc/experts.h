@@ -1,4 +1,4 @@
-// A mixture of experts: sort the tokens' choices by expert, run each expert on its rows, and add up each token's results.
+// A mixture of experts: sort the tokens' choices by expert, run each on its rows, and add up each token's results.
 //
 // An expert's rows go through the same tiles as a dense product, and a token's results are added in the order of their
 // experts' numbers. So a token's bits do not depend on what the other tokens chose.
@@ -60,8 +60,9 @@ class Mixture {
     std::vector<Product<Format>> ups, downs;
     for (Index member = first; member < end; ++member)
       if (const Index count = starts_[member + 1] - starts_[member], row = starts_[member] - first_row; count) {
-        ups.emplace_back(up_.member(member), activation_, x, count, inner + row * width, &tokens_[starts_[member]]);
-        downs.emplace_back(down_.member(member), kNoActivation, inner + row * width, count, results + row * hidden);
+        const Rows tokens{x, count, hidden, &tokens_[starts_[member]]}, activated{inner + row * width, count, width};
+        ups.emplace_back(up_.member(member), activation_, tokens, inner + row * width, width);
+        downs.emplace_back(down_.member(member), kNoActivation, activated, results + row * hidden, hidden);
       }
     run_products(pool, ups.data(), ups.size());
     run_products(pool, downs.data(), downs.size());

@@ -4,21 +4,29 @@
 #include "activation.h"
 #include "matrix.h"
 
+// The rows that a product takes: `count` of them, `stride` apart, either in order or those that a list picks.
+struct Rows {
+  const float* first;
+  Index count, stride;
+  const int32_t* picked = nullptr;
+
+  const float* operator[](Index row) const { return first + (picked ? picked[row] : row) * stride; }
+};
+
 // One matrix times some rows, cut into tasks. `run_products` runs it.
 template <class Format>
 class Product {
  public:
   using Input = typename Format::Input;
 
-  // Row `r` is row `picked[r]` of `x`, or row `r` if there is no such list. There is at least one.
-  Product(const Matrix<Format>& matrix, const Activation& activation, const float* x, Index rows, float* out,
-          const int32_t* picked = nullptr)
-      : matrix_(matrix), activation_(activation), x_(x), picked_(picked), out_(out), rows_(rows),
-        num_tiles_(ceil_div(rows, kTileRows)), tile_rows_(ceil_div(rows, num_tiles_)),
+  // There is at least one row.
+  Product(const Matrix<Format>& matrix, const Activation& activation, const Rows& rows, float* out, Index out_stride)
+      : matrix_(matrix), activation_(activation), rows_(rows), out_(out), out_stride_(out_stride),
+        num_tiles_(ceil_div(rows.count, kTileRows)), tile_rows_(ceil_div(rows.count, num_tiles_)),
         tile_inputs_(kTileRows * matrix.padded_inputs()),
         num_bands_(std::min<Index>(num_tiles_, 1 + num_inputs() * sizeof(Input) / kBandBytes)) {}
 
-  Index num_rows() const { return rows_; }
+  Index num_rows() const { return rows_.count; }
   Index num_inputs() const { return num_tiles_ * tile_inputs_; }
   void use_workspace(Input* activations, Quantized* quantized) { activations_ = activations, quantized_ = quantized; }
 
@@ -38,11 +46,11 @@ class Product {
   static constexpr Index kBandBytes = 256 << 10;
   static constexpr Index kFetchDistance = 32 * kLanes;  // in words; the best on Zen 3 with AVX2 and on Zen 4
 
-  Index height(Index tile) const { return std::min(tile_rows_, rows_ - tile * tile_rows_); }
+  Index height(Index tile) const { return std::min(tile_rows_, rows_.count - tile * tile_rows_); }
 
   void encode_row(Index tile, Index row) const {
     const Index inputs = matrix_.inputs, token = tile * tile_rows_ + row;
-    const float* from = x_ + (picked_ ? picked_[token] : token) * inputs;
+    const float* from = rows_[token];
     Input* to = activations_ + tile * tile_inputs_ + row * kChunkInputs<Format>;
     auto emit = [to](Index at, auto values) { Format::encode(to + input_offset<Format>(at), values); };
     if constexpr (kQuantized<Format>) {
@@ -69,8 +77,8 @@ class Product {
 
   // A tile's results land on lines that are far apart, which the hardware does not foresee.
   INLINE void fetch_outputs(Index tile, Index panel) const {
-    const float* to = out_ + tile * tile_rows_ * matrix_.outputs + panel * matrix_.panel_outputs();
-    for (Index row = 0; row < height(tile); ++row, to += matrix_.outputs)
+    const float* to = out_ + tile * tile_rows_ * out_stride_ + panel * matrix_.panel_outputs();
+    for (Index row = 0; row < height(tile); ++row, to += out_stride_)
       for (Index at = 0; at < matrix_.panel_outputs(); at += kStrip) __builtin_prefetch(to + at, 1);
   }
 
@@ -88,7 +96,7 @@ class Product {
         }
         return matrix.biases ? values + load(matrix.biases + at) : values;
       };
-      float* to = out_ + token * matrix.outputs + first_output;
+      float* to = out_ + token * out_stride_ + first_output;
       const Index left = matrix.outputs - first_output;
       if (matrix.gated) {
         UNROLLED for (int at = 0; at < kStrip; at += kLanes)
@@ -102,10 +110,9 @@ class Product {
 
   Matrix<Format> matrix_;
   Activation activation_;
-  const float* x_;
-  const int32_t* picked_;
+  Rows rows_;
   float* out_;
-  Index rows_, num_tiles_, tile_rows_, tile_inputs_, num_bands_;
+  Index out_stride_, num_tiles_, tile_rows_, tile_inputs_, num_bands_;
   Input* activations_ = nullptr;
   Quantized* quantized_ = nullptr;
 };
@@ -147,6 +154,6 @@ template <class Format>
 void linear(Pool* pool, const Matrix<Format>* matrix, const Activation* activation, const float* x, Index rows,
             float* out) {
   if (rows == 0) return;
-  Product<Format> product(*matrix, *activation, x, rows, out);
+  Product<Format> product(*matrix, *activation, {x, rows, matrix->inputs}, out, matrix->outputs);
   run_products(*pool, &product, 1);
 }

@@ -9,6 +9,7 @@
 #include "experts.h"
 #include "gated_norm.h"
 #include "linear.h"
+#include "mla.h"
 #include "routing.h"
 #include "sampling.h"
 #include "scan.h"
@@ -117,6 +118,7 @@ PyMethodDef methods[] = {
     method<scan<true>>("delta_rule"),
     method<scan<false>>("mamba2"),
     method<gated_norm>("gated_norm"),
+    method<mla>("mla"),
     method<log_softmax>("log_softmax"),
     method<sample>("sample"),
     {},

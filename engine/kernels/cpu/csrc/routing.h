@@ -69,8 +69,9 @@ inline void route_row(const Routing& routing, float* logits, Index num_experts, 
   float total = 1e-20f;
   for (Index choice = 0; choice < routing.top_k; ++choice) total += scores[chosen[choice]];
   for (Index choice = 0; choice < routing.top_k; ++choice) {
-    float weight = scores[chosen[choice]] / (routing.renormalize ? total : 1);
-    weights[choice] = weight * (routing.expert_scales ? routing.expert_scales[chosen[choice]] : 1) * float(routing.scale);
+    const Index expert = chosen[choice];
+    const float weight = scores[expert] / (routing.renormalize ? total : 1);
+    weights[choice] = weight * (routing.expert_scales ? routing.expert_scales[expert] : 1) * float(routing.scale);
   }
 }
 
