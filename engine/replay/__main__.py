@@ -44,7 +44,7 @@ def main(start: Start, launcher: child.Launcher) -> None:
     capacity = plans.Capacity(
         num_blocks=settings.kv_cache_tokens // TOKENS_PER_BLOCK if settings.kv_cache_tokens else _ENDLESS,
         max_num_batched_tokens=settings.max_num_batched_tokens or _ENDLESS,
-        max_idle_blocks=_MAX_IDLE_BLOCKS,
+        max_idle_blocks=None if settings.kv_cache_tokens else _MAX_IDLE_BLOCKS,
         description=f"replaying {settings.replay}",
     )
     scheduler: Link[plans.ToRank] = Link(start.addresses.plans[0], plans.ToRank, start.name)
