@@ -60,7 +60,11 @@ class Image(Struct, frozen=True):
 
     digest: bytes  # of the arrays: the prefix cache tells images apart by it
     positions: list[int]
-    arrays: dict[str, Array]
+    arrays: dict[str, Array]  # none, on its way to a rank that has it in its cache
+    # Its tokens stand in a grid of (rows, columns) for a RoPE with several axes, and the text after it goes on from
+    # the longer side.
+    grid: tuple[int, int] | None = None
+    attends_both_ways: bool = False  # each of its tokens sees the later ones too, so no step may end among them
 
 
 class Prompt(Struct, frozen=True, omit_defaults=True):

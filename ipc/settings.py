@@ -52,6 +52,12 @@ Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 _DTYPE_ALIASES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
 
 
+class MediaLimit(Struct, frozen=True):
+    """The longer form of a limit in vLLM. Its other keys, such as `width`, only size vLLM's warm-up."""
+
+    count: Index | None = None
+
+
 class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """What the operator asked for. The launcher sends the same record to every process."""
 
@@ -103,6 +109,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     ] = None
     load_format: Annotated[Literal["auto", "safetensors", "dummy"], About("model", "dummy: random weights")] = "auto"
     trust_remote_code: Annotated[bool, About("model", "allow Python code from the model's folder to run")] = False
+    language_model_only: Annotated[bool, About("model", "leave out the vision tower, and refuse images")] = False
     generation_config: Annotated[
         Literal["auto", "vllm"], About("model", "sampling defaults: the model's (auto) or neutral ones (vllm)")
     ] = "auto"
@@ -294,6 +301,10 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     ] = 4096
     max_request_bytes: Annotated[Count, About("limits", "size of a request's body")] = 32 * 2**20
     max_image_pixels: Annotated[Count, About("limits", "pixels of one image in a request")] = 8192 * 4096
+    limit_mm_per_prompt: Annotated[
+        dict[Literal["image", "video", "audio"], Index | MediaLimit],
+        About("limits", 'images in one prompt, as {"image": 4}; video and audio are never taken'),
+    ] = {}
     max_unread_bytes: Annotated[Count, About("limits", "a stream further ahead of its client is ended")] = 8 * 2**20
     step_timeout: Annotated[Seconds, About("limits", "seconds a step may take before ranks are replaced")] = 120.0
     drain_timeout: Annotated[
@@ -320,6 +331,12 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     def max_tokenizer_cache_bytes(self) -> int:
         """Without prefix caching, nothing of one prompt is kept for the next."""
         return self.tokenizer_cache_bytes if self.enable_prefix_caching else 0
+
+    @property
+    def max_images(self) -> int | None:
+        """In one prompt. With 0 the ranks leave the vision tower out; with None the context is the only limit."""
+        limit = 0 if self.language_model_only else self.limit_mm_per_prompt.get("image")
+        return limit.count if isinstance(limit, MediaLimit) else limit
 
     @property
     def model_names(self) -> list[str]:

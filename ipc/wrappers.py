@@ -12,6 +12,7 @@ WRAPPERS: dict[str, dict[str, Any]] = {
     "gemma3": {"model_type": "gemma3_text", "vocab_size": 262208, "max_position_embeddings": 131072, **_TIED},
     "gemma4": {"model_type": "gemma4_text", **_TIED},
     "gemma4_unified": {"model_type": "gemma4_unified_text", **_TIED},
+    "idefics3": {"model_type": "llama"},
     "kimi_k25": {"model_type": "deepseek_v3"},
     "llama4": {"model_type": "llama4_text"},
     "mistral3": {"model_type": "mistral", **_TIED},

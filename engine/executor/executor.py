@@ -6,6 +6,7 @@ and yet penalties and grammars always see every earlier token. Steps that overla
 """
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from tailrace.engine.executor.device_copy import Fence, download
 from tailrace.engine.executor.images import ImageEmbeddings
 from tailrace.engine.executor.input_batch import Rows, SequenceListener
 from tailrace.engine.executor.model_runner import ModelRunner
+from tailrace.engine.executor.mrope_positions import MropePositions
 from tailrace.engine.executor.prompt_logprobs import PromptLogprobs
 from tailrace.engine.executor.sampling.sampler import Sampler, SamplerOutput
 from tailrace.engine.executor.spec_decode.drafter import Drafter
@@ -29,6 +31,10 @@ class Executor:
         self._runner, self._batch, self._sampler, self._drafters = runner, runner.batch, sampler, list(drafters)
         self._images, self._prompt_logprobs = ImageEmbeddings(runner.model), PromptLogprobs(runner)
         self._listeners: list[SequenceListener] = [self._images, self._prompt_logprobs, *self._drafters]
+        self._mrope: MropePositions | None = None
+        if (tower := runner.model.tower) and tower.mrope:
+            self._mrope = MropePositions(tower.mrope, runner.batch.num_slots, runner.device)
+            self._listeners.append(self._mrope)
         if sampler:
             self._listeners.append(sampler)
         self._last_drawn: Tensor | None = None  # the last step's tokens on the device, until the host has seen them
@@ -84,10 +90,13 @@ class Executor:
 
     def _forward(self, step: Step, rows: Rows) -> Tensor:
         runner = self._runner
+        if self._mrope:
+            rows.rotary_rows = self._mrope.rotary_rows(rows)
         if not self._images.are_pending(rows):
             return runner.forward(rows, self._last_drawn)
         token_ids, paged = runner.eager_inputs(rows, self._last_drawn)
         hidden = runner.model.embed(token_ids)
+        paged = replace(paged, last_visible=self._images.last_visible(rows))
         step.errors = self._images.insert(hidden, rows)
         return runner.model.forward(hidden, paged, runner.caches)
 

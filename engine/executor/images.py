@@ -35,6 +35,17 @@ class ImageEmbeddings:
     def are_pending(self, rows: Rows) -> bool:
         return bool(rows.among(self._pending))
 
+    def last_visible(self, rows: Rows) -> Tensor | None:
+        """For `PagedBatch`. The scheduler ends no step within an image that attends both ways."""
+        slots, positions = rows.tokens()
+        last = positions.astype(np.int32)
+        for _, slot in rows.among(self._pending):
+            for image, _ in self._pending[slot]:
+                if image.attends_both_ways:
+                    start, end = image.positions[0], image.positions[-1]
+                    last[(slots == slot) & (positions >= start) & (positions < end)] = end
+        return upload(last, self._model.backend.device) if (last != positions).any() else None
+
     def insert(self, hidden: Tensor, rows: Rows) -> dict[int, str]:
         """Returns, by row, why an image could not be used."""
         errors = {}

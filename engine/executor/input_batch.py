@@ -121,6 +121,7 @@ class Rows:
     samples: NDArray[np.bool_]
     num_tokens: int  # the sum of `lengths`
     drafts: dict[int, list[int]] = field(default_factory=dict)  # by row
+    rotary_rows: Indices | None = None  # each token's row of the rotary table, where that is not its position
     is_plain_decode: bool = field(init=False)  # every row has one token and one draw, which needs the least work
 
     def __post_init__(self) -> None:

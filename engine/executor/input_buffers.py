@@ -41,7 +41,7 @@ class InputBuffers:
         token_ids[:num_tokens] = batch.token_ids[where]
         if max_token_id is not None:
             np.minimum(token_ids, max_token_id, out=token_ids)
-        positions[:num_tokens] = where[1]
+        positions[:num_tokens] = where[1] if rows.rotary_rows is None else rows.rotary_rows
         slot_mapping[:num_tokens] = batch.block_table.slot_mapping(*where)
         query_starts[1 : num_rows + 1] = np.add.accumulate(rows.lengths)
         context_lengths[:num_rows] = rows.starts + rows.lengths

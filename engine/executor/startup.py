@@ -124,6 +124,8 @@ def _load(
         dummy=start.settings.load_format == "dummy",
         trust_remote_code=start.settings.trust_remote_code,
         expert_parallel=start.settings.enable_expert_parallel,
+        with_tower=folder == start.model.folder and start.settings.max_images != 0,
+        max_step_tokens=sizes.tokens_per_step(start.settings, backend.device.type),
         on_progress=on_progress,
     )
 

@@ -67,6 +67,7 @@ class Attention(Layer):
             options["head_norm"] = HeadNorm(query_weight, key_weight, norm.eps, v_norm)
         own_sinks = loader.vector("sinks", num_heads)[own.queries.start : own.queries.stop].clone() if sinks else None
         spec = AttentionSpec(own.kv_head_of, head_dim, head_dim**-0.5, rotary, sinks=own_sinks)
+        self.rotary = rotary
         self._spec = spec = replace(spec, writes_cache=cache_of is None, **options)
 
         query_dim = (1 + spec.has_gate) * head_dim

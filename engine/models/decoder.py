@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from torch import Tensor
+from torch.nn import functional
 
 from tailrace.engine.kernels.backend import LayerCache, PagedBatch
 from tailrace.engine.layers import Layer, Loader, StreamEdit
@@ -33,8 +34,11 @@ class Decoder(Model):
         self.vocabulary = Vocabulary(table, head, *shape, tied=config.tie_word_embeddings, scale=embedding_scale)
         self.vocab_ranges = self.vocabulary.ranges
         self.layers: list[Layer | StreamEdit] = []
+        self.block_ends: list[int] = []  # in `layers`, for a tower that puts edits of its own there
+        self.num_zero_columns = 0  # that `embed` appends, for those edits
         for index in range(config.num_hidden_layers):
             self.layers += block(index, loader.at(f"layers.{index}"))
+            self.block_ends.append(len(self.layers))
             loader.on_progress(index + 1, config.num_hidden_layers)
         self.norm = config.norm(loader.at("norm"))
 
@@ -45,7 +49,8 @@ class Decoder(Model):
         self._taped_forward = self.backend.taped(self._forward)
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        return self.vocabulary.embed(token_ids)
+        rows = self.vocabulary.embed(token_ids)
+        return functional.pad(rows, (0, self.num_zero_columns)) if self.num_zero_columns else rows
 
     def forward(self, hidden: Tensor, batch: PagedBatch, caches: list[LayerCache]) -> Tensor:
         return self._taped_forward(hidden, batch, caches)

@@ -12,8 +12,8 @@ from tailrace.engine.kernels.backend import Backend
 from tailrace.engine.layers import Loader
 from tailrace.engine.models.model import Model
 from tailrace.engine.models.registry import FAMILIES, architecture, find_family
-from tailrace.engine.models.skipped import TOWERS, refuse_unread
-from tailrace.engine.models.wrapper import load_decoder, wraps_a_family
+from tailrace.engine.models.skipped import AUDIO_TOWERS, TOWERS, refuse_unread
+from tailrace.engine.models.wrapper import has_tower, load_decoder, load_with_tower, wraps_a_family
 from tailrace.engine.quantization import select_format
 from tailrace.engine.weights import Checkpoint, RandomWeights
 from tailrace.ipc.checkpoint import read_config, text_config
@@ -28,6 +28,8 @@ def load_model(
     dummy: bool = False,
     trust_remote_code: bool = False,
     expert_parallel: bool = False,
+    with_tower: bool = True,
+    max_step_tokens: int | None = None,
     on_progress: Callable[[int, int], None] | None = None,
 ) -> Model:
     """This rank's shard, for positions below `max_model_len`. `on_progress` is told (parts done, parts in all)."""
@@ -38,6 +40,10 @@ def load_model(
     weights = RandomWeights(backend.device, _declared_dtype(raw)) if dummy else Checkpoint(folder)
     loader = Loader(folder, weights, checkpoint_format, backend, group, max_model_len, on_progress)
     loader = replace(loader, is_expert_parallel=expert_parallel)
+    if with_tower and wraps_a_family(raw) and has_tower(raw):
+        model = load_with_tower(raw, loader, max_step_tokens or max_model_len)
+        refuse_unread(weights.unread, raw, AUDIO_TOWERS)
+        return model
     if (family := find_family(raw)) or wraps_a_family(raw):
         model = family.load(raw, loader) if family else load_decoder(raw, loader)
         refuse_unread(weights.unread, raw, TOWERS if wraps_a_family(raw) else ())

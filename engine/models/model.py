@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tailrace.engine.distributed.group import RankGroup
 from tailrace.engine.kernels.backend import Backend, LayerCache, PagedBatch
+from tailrace.engine.models.vision.tower import Tower
 from tailrace.ipc.cache_spec import CacheSpec, Full, Latent, State, Window
 from tailrace.ipc.generation import Image
 
@@ -21,6 +22,7 @@ class Model(ABC):
     hidden_size: int
     cache_specs: list[CacheSpec]  # one for each layer that has a cache, in order
     is_capturable: bool  # no host wait or data-dependent shape of its own, so it may go in a CUDA graph
+    tower: Tower | None = None
 
     def new_caches(self, num_blocks: int, num_state_slots: int = 1) -> list[LayerCache]:
         """One for each of `cache_specs`, all in group 0. Slot 0 counts among the state slots."""
@@ -73,11 +75,13 @@ class Model(ABC):
 
     def split_image(self, image: Image) -> list[Image]:
         """The smallest parts, in order, that are worth embedding by themselves."""
-        return [image]
+        return self.tower.split(image) if self.tower else [image]
 
     def embed_image(self, image: Image) -> Tensor:
-        """`[len(image.positions), hidden]`, whole on every rank."""
-        raise ValueError("this model does not take images")
+        """A row for each of `image.positions`, as wide as those of `embed`, and whole on every rank."""
+        if self.tower is None:
+            raise ValueError("this model does not take images")
+        return self.tower.embed(image)
 
 
 def _cache_shape(spec: Full | Window, rank: int) -> tuple[int, int]:

@@ -24,7 +24,6 @@ FAMILIES = {  # by `model_type`
     "deepseek_v3": Family("deepseek_v3", "DeepseekV3ForCausalLM"),
     "glm4_moe_lite": Family("glm4_moe_lite", "Glm4MoeLiteForCausalLM"),
     "granitemoehybrid": Family("granitemoehybrid", "GraniteMoeHybridForCausalLM"),
-    "idefics3": Family("idefics3", None),
     "kimi_k2": Family("deepseek_v3", "DeepseekV3ForCausalLM"),
     "lfm2": Family("lfm2", "Lfm2ForCausalLM"),
     "lfm2_moe": Family("lfm2_moe", "Lfm2MoeForCausalLM"),

@@ -11,9 +11,10 @@ SKIPPED = (
     r"\.rotary_emb\.",  # frequencies that older checkpoints store, and that follow from config.json
 )
 # What a wrapper has beside its decoder. Text does not pass through them.
+AUDIO_TOWERS = ("audio_tower", "embed_audio")
 TOWERS = (
     *("visual", "vision_tower", "vision_model", "vision_embedder", "embed_vision"),
-    *("multi_modal_projector", "mm_projector", "audio_tower", "embed_audio"),
+    *("multi_modal_projector", "mm_projector", "connector", *AUDIO_TOWERS),
 )
 
 

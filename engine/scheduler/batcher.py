@@ -148,7 +148,7 @@ class Batcher:
                     continue
                 num_tokens = 1
             if num_tokens > budget:
-                num_tokens = budget
+                num_tokens = budget and sequence.chunk_end(position + budget) - position
             if not num_tokens or sequence.allocation is None:  # preempted just now, as all after it were
                 break
             end = position + num_tokens
@@ -157,7 +157,7 @@ class Batcher:
             add_id(sequence_id)
             add_count(num_tokens)
             sequence.num_in_flight += num_tokens
-            budget -= num_tokens
+            budget = budget - num_tokens if num_tokens < budget else 0  # an image may stretch the step
         return budget
 
     def _make_room(self, sequence: Sequence, num_tokens: int, plan: Plan) -> bool:
@@ -182,8 +182,9 @@ class Batcher:
             if sequence is None or not self._start(sequence):
                 break
             assert sequence.id is not None and sequence.allocation is not None
-            sequence.num_in_flight = min(sequence.num_tokens - sequence.num_cached, budget)
-            budget -= sequence.num_in_flight
+            end = sequence.chunk_end(min(sequence.num_tokens, sequence.num_cached + budget))
+            sequence.num_in_flight = end - sequence.num_cached
+            budget = max(0, budget - sequence.num_in_flight)
             plan.started.append(sequence.describe())
             self._kv_cache.announce(sequence.allocation, sequence.id, plan)
             plan.sequence_ids.append(sequence.id)

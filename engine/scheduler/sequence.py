@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from msgspec.structs import replace
+
 from tailrace.engine.scheduler.kv_cache.hashes import BlockHashes, PromptHashes
 from tailrace.engine.scheduler.kv_cache.manager import Allocation
 from tailrace.ipc.event_log import Event, Submit, Tokens
@@ -115,6 +117,13 @@ class Sequence:
                 event.token_ids, event.finish = event.token_ids[: index + 1], finish
                 break
 
+    def chunk_end(self, end: int) -> int:
+        """`end`, unless a step that ended there would cut an image that attends both ways: then that image's end."""
+        for image in self.prompt.images:
+            if image.attends_both_ways and image.positions[0] < end <= image.positions[-1]:
+                return image.positions[-1] + 1
+        return end
+
     def describe(self) -> NewSequence:
         assert self.id is not None
         submit = self.request.submit
@@ -129,5 +138,8 @@ class Sequence:
             num_cached_tokens=self.num_cached,
             sampling=submit.sampling,
             scores_prompt=self.prompt_logprobs is not None,
-            images=[image for image in self.prompt.images if max(image.positions) >= self.num_cached],
+            images=[
+                image if image.positions[-1] >= self.num_cached else replace(image, arrays={})
+                for image in self.prompt.images
+            ],
         )

@@ -52,6 +52,10 @@ def _typed(name: str, value: object) -> object:
             value = [item.strip() for item in text.split(",")]
         case inspect.ListType(), _:
             value = [str(item) for item in (value if isinstance(value, list) else [value]) if item is not None]
+        case inspect.DictType(), str(text) if text.lstrip().startswith("{"):
+            value = msgspec.json.decode(text)
+        case inspect.DictType(), str(text):  # the older spelling, as in image=4,video=0
+            value = dict(item.strip().partition("=")[::2] for item in text.split(","))
         case inspect.StrType(), int() | float():
             value = str(value)
         case inspect.LiteralType(values=choices), str(text):

@@ -68,6 +68,8 @@ def _shape(name: str) -> dict[str, Any]:
             return {"action": "extend", "nargs": "+", "metavar": "TEXT"}
         case inspect.ListType():
             return {"action": "append", "metavar": "TEXT"}
+        case inspect.DictType():
+            return {"metavar": "JSON"}
         case inspect.LiteralType():
             return {"metavar": "{" + ",".join(map(str, kind.values)) + "}"}
     return {"metavar": "TEXT" if isinstance(kind, inspect.StrType) else "N"}

@@ -9,7 +9,7 @@ import msgspec
 
 from tailrace.ipc.generation import Prompt
 from tailrace.workers.chat.conversation import Conversation, Json, Message, ToolCall
-from tailrace.workers.images.reader import load_images
+from tailrace.workers.images.reader import image_reader
 from tailrace.workers.job import Context
 from tailrace.workers.parsers.dialect import BARE_JSON, Dialect
 from tailrace.workers.parsers.dialects import choose_dialect
@@ -21,7 +21,6 @@ from tailrace.workers.text.tokenizer import Tokenizer
 _SET_BY_US = {"messages", "tools", "self", "strftime_now"}
 # These may hold control tokens on purpose: a prefilled thought, or a format that a system prompt teaches.
 _MARKED_UP_ROLES, _MARKED_UP_FIELDS = ("system", "developer", "assistant"), ("content", "reasoning_content")
-_image_reader = lru_cache(maxsize=4)(load_images)
 
 
 def encode_conversation(
@@ -43,8 +42,8 @@ def encode_conversation(
         is_masked=_keeps_text(conversation, context),
         is_only_counted=is_only_counted,
     )
-    reader = _image_reader(context.model.folder, context.settings.max_image_pixels)
-    if reader and (urls := [part.as_url() for message in conversation.messages for part in message.images]):
+    if urls := [part.as_url() for message in conversation.messages for part in message.images]:
+        reader = image_reader(context.model.folder, context.settings)
         require(Place.UNSLICED)  # a few compressed bytes can decode to millions of pixels
         prompt = reader.from_chat(masked or text, urls, encode, context.model.max_model_len)
     else:
@@ -54,8 +53,8 @@ def encode_conversation(
 
 def render(conversation: Conversation, created: int, context: Context) -> str:
     """`created` is the template's clock: the time of admission, so that every worker renders the same date."""
-    if _image_reader(context.model.folder, context.settings.max_image_pixels) is None and conversation.has_images:
-        raise ValueError("this model takes no images")
+    if conversation.has_images:  # to refuse them here, before a template for text alone stumbles over them
+        image_reader(context.model.folder, context.settings)
     if conversation.disable_chat_template:
         return "".join(message.text for message in conversation.messages)
     messages, tools = _messages(conversation, context.tokenizer), conversation.tools or None

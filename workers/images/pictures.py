@@ -3,10 +3,11 @@
 import base64
 import io
 import struct
+from contextlib import closing
 from urllib.parse import unquote_to_bytes
 
 from tailrace.ipc.generation import Array
-from tailrace.workers.images.tiling import Tiling
+from tailrace.workers.images.processor import ImageProcessor
 
 try:
     from PIL import Image, ImageOps
@@ -41,20 +42,12 @@ def open_url(url: str, max_pixels: int) -> Image.Image:
     return picture
 
 
-def cut_tiles(picture: Image.Image, tiling: Tiling) -> tuple[str, Array]:
-    """The picture's spelling in the prompt, and its `[tiles, 3, size, size]` pixels. It closes the picture."""
-    size = tiling.tile_size
-    whole = _decode(picture)
-    whole = whole.resize(tiling.resized(*whole.size), tiling.resample)
-    picture.close()
-    columns, rows = tiling.grid(*whole.size)
-    whole = whole.resize((columns * size, rows * size), tiling.resample)
-    tiles = [whole.resize((size, size), tiling.resample)]
-    if columns * rows > 1:
-        corners = [(column * size, row * size) for row in range(rows) for column in range(columns)]
-        tiles[:0] = [whole.crop((left, top, left + size, top + size)) for left, top in corners]
+def cut_tiles(picture: Image.Image, processor: ImageProcessor) -> tuple[str, Array]:
+    """The picture's spelling in the prompt, and its `[tiles, 3, height, width]` pixels. It closes the picture."""
+    with closing(picture):
+        markup, tiles = processor.cut(_decode(picture))
     data = b"".join(channel.tobytes() for tile in tiles for channel in tile.split())
-    return tiling.markup(columns, rows), Array("uint8", [len(tiles), 3, size, size], data)
+    return markup, Array("uint8", [len(tiles), 3, tiles[0].height, tiles[0].width], data)
 
 
 def _decode(picture: Image.Image) -> Image.Image:

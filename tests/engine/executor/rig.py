@@ -56,9 +56,8 @@ def tiny_model(vocab_size=49152, layers=2):
 
 
 def start_for(model=None, index=0, folder=None, store=None, **settings):
-    settings = Settings(
-        model=model or tiny_model(64), load_format="auto" if model == model_folder() else "dummy", **settings
-    )
+    settings = {"load_format": "auto" if model == model_folder() else "dummy"} | settings
+    settings = Settings(model=model or tiny_model(64), **settings)
     return Start(
         role="rank",
         index=index,

@@ -14,10 +14,15 @@ from hypothesis import strategies as st
 from PIL import Image
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
+from tailrace.ipc.settings import Settings
+from tailrace.workers.images.idefics3 import Idefics3
 from tailrace.workers.images.pictures import cut_tiles, open_url
-from tailrace.workers.images.reader import load_images
-from tailrace.workers.images.tiling import Tiling, read_tiling
+from tailrace.workers.images.reader import find_processor, image_reader
 from tailrace.workers.text.tokenizer import Tokenizer
+
+
+def load_images(folder, **settings):
+    return image_reader(folder, Settings(model=folder, **settings))
 
 
 @pytest.fixture(scope="module")
@@ -74,11 +79,11 @@ def test_the_settings_of_the_processor_are_honoured(folder, encode, tmp_path, ch
 @settings(derandomize=True, deadline=None, max_examples=300)
 @given(width=st.integers(1, 9000), height=st.integers(1, 9000))
 def test_any_size_gives_the_grid_of_transformers(folder, width, height):
-    tiling = read_tiling(folder)
+    tiling = find_processor(folder)
     processor = Idefics3ImageProcessorPil(size={"longest_edge": 2048}, max_image_size={"longest_edge": 512})
     count, rows, columns = processor.get_number_of_image_patches(height, width)
-    assert tiling.grid(*tiling.resized(width, height)) == (columns, rows)
-    assert tiling.count_tiles(width, height) == count <= tiling.max_tiles
+    assert tiling.cells(*tiling.resized(width, height)) == (columns, rows)
+    assert tiling.count_tokens(width, height) == 64 * count <= 64 * tiling.max_tiles
 
 
 def test_the_digest_follows_the_upright_pixels_and_not_the_file(folder, encode):
@@ -110,7 +115,7 @@ def test_the_digest_follows_the_upright_pixels_and_not_the_file(folder, encode):
 )
 def test_a_bad_url_is_refused(folder, encode, url, cause):
     with pytest.raises(ValueError, match=cause):
-        load_images(folder, max_pixels=100_000).from_chat("<image>", [url], encode, 8192)
+        load_images(folder, max_image_pixels=100_000).from_chat("<image>", [url], encode, 8192)
 
 
 @settings(derandomize=True, deadline=None, max_examples=200)
@@ -121,7 +126,8 @@ def test_a_damaged_file_gives_tiles_or_a_value_error(kind, place, byte):
     contents[place % len(contents)] = byte
     try:
         picture = open_url(f"{header},{base64.b64encode(contents).decode()}", 10_000)
-        _, pixels = cut_tiles(picture, Tiling(0, 8, 1, 16, resizes=True, splits=False, resample=1))
+        tiling = {"size": {"longest_edge": 16}, "do_image_splitting": False}
+        _, pixels = cut_tiles(picture, Idefics3({"vision_config": {"image_size": 8, "patch_size": 4}}, tiling))
     except ValueError as error:
         assert "an image" in str(error)
     else:
@@ -132,22 +138,23 @@ def test_images_must_match_their_placeholders_and_fit_the_context(folder, encode
     reader, url = load_images(folder), url_of(noise(8, 8))
     with pytest.raises(ValueError, match="2 <image> placeholders for 1 images"):
         reader.from_chat("<image><image>", [url], encode, 8192)
-    with pytest.raises(ValueError, match="take 8704 tokens; the context holds 8192"):
+    with pytest.raises(ValueError, match="take 8704 tokens or more; the context holds 8192"):
         reader.from_chat("<image>" * 8, [url] * 8, encode, 8192)
     assert reader.from_chat("no picture", [], encode, 8192).token_ids == encode("no picture")
 
 
 def test_a_text_model_has_no_reader(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
-    assert load_images(str(tmp_path)) is None
+    with pytest.raises(ValueError, match="this model takes no images"):
+        load_images(str(tmp_path))
 
 
 WITHOUT_PILLOW = """
 import sys
 sys.modules["PIL"] = sys.modules["numpy"] = sys.modules["torch"] = None
-from tailrace.workers.images.reader import load_images
+from tailrace.workers.images.reader import ImageReader, find_processor
 try:
-    load_images(sys.argv[1]).from_chat("<image>", ["data:"], list, 8192)
+    ImageReader(find_processor(sys.argv[1]), 1).from_chat("<image>", ["data:"], list, 8192)
 except ValueError as error:
     print(error)
 """

@@ -3,12 +3,14 @@ import pytest
 from msgspec.structs import replace
 
 from tailrace.ipc.generation import Array
+from tailrace.workers.images.idefics3 import Idefics3
 from tailrace.workers.images.preprocessed import Preprocessed
 from tailrace.workers.images.reader import ImageReader
-from tailrace.workers.images.tiling import Tiling
 
 IMAGE = 9
-READER = ImageReader(Tiling(IMAGE, 4, 2, longest_edge=8, resizes=True, splits=True, resample=1), max_pixels=0)
+PROCESSOR = Idefics3({"vision_config": {"image_size": 4}}, {"size": {"longest_edge": 8}})
+PROCESSOR._tokens_per_tile = 2
+READER = ImageReader(PROCESSOR, max_pixels=0)
 TILES = np.arange(1, 3 * 48 + 1, dtype=np.float32).reshape(3, 3, 4, 4)
 TOKEN_IDS = [1, IMAGE, IMAGE, 2, IMAGE, IMAGE, 3, 4, IMAGE, IMAGE, 5]  # an image of two tiles, then one of one
 

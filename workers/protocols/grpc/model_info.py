@@ -5,7 +5,7 @@ import json
 from smg_grpc_proto import vllm_engine_pb2 as pb
 
 from tailrace.ipc.checkpoint import read_config, text_config
-from tailrace.workers.images.reader import load_images
+from tailrace.workers.images.reader import find_processor
 from tailrace.workers.job import Call, Context, Reply
 
 
@@ -22,7 +22,7 @@ def describe_model(call: Call, context: Context) -> Reply:
         max_context_length=model.max_model_len,
         max_req_input_len=model.max_model_len - 1,
         vocab_size=model.vocab_size,
-        supports_vision=load_images(model.folder) is not None,
+        supports_vision=find_processor(model.folder) is not None and context.settings.max_images != 0,
         model_type=outer.get("model_type", ""),
         architectures=outer.get("architectures"),
         eos_token_ids=model.eos_token_ids,

@@ -7,7 +7,7 @@ from smg_grpc_proto.generated import common_pb2
 from tailrace.ipc.generation import Array, Prompt
 from tailrace.ipc.token_ids import pack
 from tailrace.workers.images.preprocessed import Preprocessed
-from tailrace.workers.images.reader import load_images
+from tailrace.workers.images.reader import image_reader
 from tailrace.workers.job import Context
 
 
@@ -19,9 +19,7 @@ def read_images(request: Any, token_ids: list[int], context: Context) -> Prompt:
         raise ValueError("images are the only media that this engine takes")
     if not inputs.ListFields():
         return Prompt(pack(token_ids))
-    reader = load_images(context.model.folder)
-    if reader is None:
-        raise ValueError("this model takes no images")
+    reader = image_reader(context.model.folder, context.settings)
     tensors = dict(inputs.model_specific_tensors)
     if inputs.HasField("pixel_values"):
         tensors[inputs.encoder_input_key or "pixel_values"] = inputs.pixel_values
