@@ -8,11 +8,12 @@ from msgspec import Struct
 from tailrace.ipc.token_ids import TokenIds
 
 
-class Grammar(Struct, frozen=True):
+class Grammar(Struct, frozen=True, omit_defaults=True):
     """`json_schema` and `choice` hold JSON text; `grammar` is Lark or GBNF."""
 
     kind: Literal["json_schema", "regex", "choice", "grammar", "structural_tag"]
     text: str
+    strict_schemas: tuple[str, ...] = ()  # JSON schemas within it that must be enforced in full, or else refused
 
 
 class Thinking(Struct, frozen=True):

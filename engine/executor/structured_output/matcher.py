@@ -1,6 +1,7 @@
 """From a request's grammar to a matcher. Whatever is wrong with it is a ValueError that names the fault."""
 
 import json
+import logging
 from typing import Any
 
 import msgspec
@@ -10,6 +11,8 @@ from tailrace.engine.executor.structured_output.tags import tags_as_lark
 from tailrace.engine.executor.structured_output.trial_compile import try_out
 from tailrace.engine.executor.structured_output.vocabulary import Vocabulary
 from tailrace.ipc.generation import Grammar
+
+log = logging.getLogger(__name__)
 
 MAX_GRAMMAR_BYTES = 256 * 2**10
 _MAX_MESSAGE = 400
@@ -23,13 +26,15 @@ def compile_grammar(grammar: Grammar, vocabulary: Vocabulary) -> LLMatcher:
     if (size := len(grammar.text.encode())) > MAX_GRAMMAR_BYTES:
         raise ValueError(f"the {name} has {size:,} bytes; the limit is {MAX_GRAMMAR_BYTES:,}")
     try:
-        source = try_out(*_translate(grammar, vocabulary))
+        source, unenforced = try_out(*_translate(grammar, vocabulary), grammar.strict_schemas)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"the {name} cannot be used: {shorten(str(error))}") from None
     matcher = LLMatcher(vocabulary.tokenizer, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
     matcher.compute_bitmask()  # finds a grammar that nothing matches, and is the slowest mask of all
     if matcher.is_error():
         raise ValueError(f"the {name} cannot be used: {shorten(matcher.get_error())}")
+    if unenforced:
+        log.warning("a JSON schema is enforced except for %.1000a", "; ".join(unenforced))
     return matcher
 
 

@@ -87,7 +87,7 @@ def test_a_trigger_starts_its_tag_in_free_text(spec):
     [
         ("json_schema", "{", "JSON schema cannot be used: EOF"),
         ("json_schema", '{"type": "colour"}', "colour"),
-        ("json_schema", '{"type": "array", "uniqueItems": true}', "uniqueItems"),
+        ("json_schema", '{"type": "string", "pattern": "(?=a)("}', "regex parse error"),
         ("json_schema", '{"$ref": "#"}', "no text can complete it"),
         ("json_schema", json.dumps({"const": "x" * MAX_GRAMMAR_BYTES}), "the limit is 262,144"),
         ("regex", "(", "unclosed group"),
