@@ -10,11 +10,21 @@ from tailrace.ipc.generation import Array
 from tailrace.workers.images.processor import ImageProcessor
 
 try:
-    from PIL import Image, ImageOps
+    import numpy as np
+    from PIL import Image, ImageOps, features
 except ImportError:
     raise ValueError("images need Pillow on the server: install pillow, or Tailrace's `images` extra") from None
 
-FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")  # some of Pillow's other readers start programs
+# Some of Pillow's other readers start programs. Only newer builds of it read AVIF.
+FORMATS = (
+    "PNG",
+    "JPEG",
+    "WEBP",
+    "GIF",
+    "BMP",
+    "TIFF",
+    *(["AVIF"] if "avif" in features.get_supported_modules() else []),
+)
 MAX_SIDE = 65535  # the resampling filter's memory grows with a side, however few the pixels
 DAMAGE = (OSError, ValueError, SyntaxError, EOFError, IndexError, TypeError, struct.error)  # as Pillow reports it
 
@@ -27,7 +37,8 @@ def open_url(url: str, max_pixels: int) -> Image.Image:
     if not header.lower().endswith(";base64"):
         raise ValueError("an image's data: URL must be base64, as in data:image/png;base64,...")
     try:
-        contents = base64.b64decode(b"".join(unquote_to_bytes(payload).split()), validate=True)
+        digits = b"".join(unquote_to_bytes(payload).split())  # some clients use the URL alphabet, or leave out padding
+        contents = base64.b64decode(digits + b"=" * (-len(digits) % 4), altchars=b"-_", validate=True)
     except ValueError:
         raise ValueError("an image's data: URL is not valid base64") from None
     try:
@@ -54,8 +65,23 @@ def _decode(picture: Image.Image) -> Image.Image:
     """Upright and in RGB, with white behind whatever is transparent."""
     try:
         ImageOps.exif_transpose(picture, in_place=True)
+        if picture.mode in ("I", "F") or picture.mode.startswith("I;16"):
+            picture = _to_8_bits(picture)
         if picture.has_transparency_data:
             picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
         return picture if picture.mode == "RGB" else picture.convert("RGB")
     except (*DAMAGE, Image.DecompressionBombError) as error:
         raise ValueError(f"an image is damaged: {error}") from None
+
+
+def _to_8_bits(picture: Image.Image) -> Image.Image:
+    """For deep grey, which Pillow's own conversion clips at 255, so that nearly all of it turns white."""
+    values = np.asarray(picture)
+    if picture.mode == "F":  # 0 to 1 by convention, though Pillow itself writes 0 to 255
+        finite = np.nan_to_num(values, posinf=0).clip(0, 255)
+        grey = np.rint(finite * 255 if finite.max() <= 1 else finite)
+    else:
+        grey = values.clip(0, None) >> (23 if values.max() > 0xFFFF else 8)
+    if (transparent := picture.info.get("transparency")) is not None:
+        grey[values == transparent] = 255
+    return Image.fromarray(grey.astype(np.uint8))

@@ -105,7 +105,7 @@ def test_the_digest_follows_the_upright_pixels_and_not_the_file(folder, encode):
         ("data:image/png,plain", "must be base64"),
         ("data:image/png;base64,!é!", "not valid base64"),
         ("data:image/png;base64,", "none of the formats"),
-        (url_of(noise(8, 8), "TIFF"), "none of the formats"),
+        (url_of(noise(8, 8), "EPS"), "none of the formats"),
         (url_of(noise(40, 40), cut=2000), "damaged"),
         # Cut short as well, so only a check ahead of decoding can name the size.
         (url_of(noise(400, 300), cut=100), "400 x 300 pixels; the limit is 100000"),
@@ -119,7 +119,11 @@ def test_a_bad_url_is_refused(folder, encode, url, cause):
 
 
 @settings(derandomize=True, deadline=None, max_examples=200)
-@given(kind=st.sampled_from(["PNG", "JPEG", "WEBP", "GIF", "BMP"]), place=st.integers(0, 200), byte=st.integers(0, 255))
+@given(
+    kind=st.sampled_from(["PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF"]),
+    place=st.integers(0, 200),
+    byte=st.integers(0, 255),
+)
 def test_a_damaged_file_gives_tiles_or_a_value_error(kind, place, byte):
     header, payload = url_of(noise(9, 7), kind).split(",")
     contents = bytearray(base64.b64decode(payload))
