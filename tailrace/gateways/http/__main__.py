@@ -9,6 +9,7 @@ import uvloop
 
 from tailrace.connection import Connection
 from tailrace.gateways.http.app import App
+from tailrace.gateways.http.protocol import DecliningUpgrades
 from tailrace.gateways.lifetime import serve_until_stopped
 from tailrace.ipc import child
 from tailrace.ipc.control import Start
@@ -24,7 +25,7 @@ async def _serve(start: Start, launcher: child.Launcher) -> None:
     config = uvicorn.Config(
         app,
         interface="asgi3",
-        http="httptools",
+        http=DecliningUpgrades,
         ws="none",
         lifespan="off",
         log_config=None,
