@@ -92,8 +92,11 @@ class Call:
         return read_body(self.raw_body)
 
     def read(self, schema: type[T]) -> T:
-        """The body as a typed record; `msgspec.ValidationError` is a `ValueError` that names the field."""
-        return msgspec.convert(self.body, schema)
+        """The body as a typed record; `msgspec.ValidationError` is a `ValueError` that names the field.
+
+        Values that can mean only one thing are converted, as in vLLM: 256.0, "0.7", and 1 for true.
+        """
+        return msgspec.convert(self.body, schema, strict=False)
 
 
 @dataclass(frozen=True)

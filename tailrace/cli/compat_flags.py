@@ -34,7 +34,7 @@ _ALREADY_SO: dict[str, tuple[object, ...]] = {
     "kv_cache_dtype": ("auto",),
     "tokenizer_mode": ("auto",),
     "model_impl": ("auto",),
-    "task": ("auto", "generate"),
+    "task": ("auto", "generate", "text-generation"),
     "runner": ("auto", "generate"),
     "num_scheduler_steps": (1,),
     "chat_template_content_format": ("auto",),

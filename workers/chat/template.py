@@ -131,7 +131,7 @@ def _content_for_template(message: Message, as_parts: bool) -> str | list[Json]:
     if isinstance(message.content, list) and message.images:
         return [
             {"type": "image"} if part.type == "image_url" else {"type": "text", "text": part.as_text()}
-            for part in message.content
+            for part in message.parts
         ]
     return [{"type": "text", "text": message.text}] if as_parts else message.text
 

@@ -3,6 +3,8 @@
 import re
 from urllib.parse import parse_qsl
 
+from tailrace.ipc.api_errors import ANTHROPIC_ERRORS, OPENAI_ERRORS, ErrorShape
+from tailrace.ipc.client import Error
 from tailrace.ipc.routes import Route
 
 # Of a header that is passed on. The router holds it while the request is open, but budgets only for bodies.
@@ -10,6 +12,11 @@ MAX_HEADER_LENGTH = 1024
 REQUEST_ID = b"x-request-id"
 
 _NAMES_MODEL = re.compile(r"/predictions/(.*)|/models/(.+)/invoke")
+
+
+def tidy_path(path: str) -> str:
+    """A client that joins a base URL and a path often leaves a slash too many: at the start, after /v1, or last."""
+    return "/" + path.strip("/").replace("v1//", "v1/", 1) if "//" in path or path.endswith("/") else path
 
 
 def address(path: str, query: bytes, headers: dict[bytes, bytes]) -> tuple[str, str | None]:
@@ -22,6 +29,19 @@ def address(path: str, query: bytes, headers: dict[bytes, bytes]) -> tuple[str, 
         in_query = dict(parse_qsl(query.decode("latin-1"))).get("model_name")
         return path, in_query or headers.get(b"model_name", b"").decode(errors="replace") or None
     return path, None
+
+
+def shape_without_route(path: str, headers: dict[bytes, bytes]) -> ErrorShape:
+    return ANTHROPIC_ERRORS if b"anthropic-version" in headers or path.startswith("/v1/messages") else OPENAI_ERRORS
+
+
+def no_route(path: str) -> Error:
+    why = ""
+    if path.startswith(("/v1/responses/", "/v1/conversations", "/v1/messages/batches")):
+        why = ": this server stores nothing between requests"
+    elif path.startswith("/v1/v1/"):
+        why = ": this client adds /v1 by itself, so leave it out of the base URL"
+    return Error(404, f"there is no route {path[:100]}{why}")
 
 
 def passed_headers(route: Route, headers: dict[bytes, bytes], model: str | None) -> dict[str, str]:

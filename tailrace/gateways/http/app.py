@@ -5,12 +5,20 @@ import msgspec
 from tailrace.connection import Connection
 from tailrace.gateways.api_keys import ApiKeys
 from tailrace.gateways.http import metrics
-from tailrace.gateways.http.addressing import MAX_HEADER_LENGTH, REQUEST_ID, address, passed_headers
+from tailrace.gateways.http.addressing import (
+    MAX_HEADER_LENGTH,
+    REQUEST_ID,
+    address,
+    no_route,
+    passed_headers,
+    shape_without_route,
+    tidy_path,
+)
 from tailrace.gateways.http.relay import Relay
 from tailrace.gateways.http.replies import Message, Receive, Send, send_error, send_whole, with_header
 from tailrace.gateways.stream import Stream
 from tailrace.ipc.client import Error, Health
-from tailrace.ipc.routes import OPENAI_ERRORS, ROUTES
+from tailrace.ipc.routes import ROUTES
 from tailrace.ipc.settings import Settings
 
 _HTTP_ROUTES = {name: route for name, route in ROUTES.items() if route.method is not None}
@@ -28,17 +36,17 @@ class App:
         self._keys = ApiKeys(settings.api_key)
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
-        path, headers = scope["path"], dict(scope["headers"])
+        path, headers = tidy_path(scope["path"]), dict(scope["headers"])
         if REQUEST_ID in headers:
             send = with_header(send, REQUEST_ID, headers[REQUEST_ID][:MAX_HEADER_LENGTH])
         name, model = address(path, scope["query_string"], headers)
         route = _HTTP_ROUTES.get(name)
-        errors = OPENAI_ERRORS if route is None else route.errors
+        errors = shape_without_route(name, headers) if route is None else route.errors
         try:
             if path in _PROBES:
                 health = await self._connection.health()
                 await send_whole(send, 200 if health in _PROBES[path] else 503, b'{"status":"%b"}' % health.encode())
-            elif not self._keys.admit(headers.get(b"authorization", b"")):
+            elif not self._is_admitted(headers):
                 await send_error(send, Error(401, "the API key is missing or wrong"), errors)
             elif path == "/status":
                 await send_whole(send, 200, msgspec.json.encode(await self._connection.status()))
@@ -46,17 +54,25 @@ class App:
                 text = metrics.render(await self._connection.status(), self._settings.model_names[0])
                 await send_whole(send, 200, text, metrics.CONTENT_TYPE)
             elif route is None:
-                await send_error(send, Error(404, f"there is no route {name[:100]}"), errors)
+                await send_error(send, no_route(name), errors)
             else:
                 await self._pass_on(name, passed_headers(route, headers, model), scope, receive, send)
         except ConnectionError as error:
             await send_error(send, Error(503, str(error)), errors)
 
+    def _is_admitted(self, headers: dict[bytes, bytes]) -> bool:
+        """Anthropic's clients send the key as x-api-key, and may send a token meant for a proxy beside it."""
+        given = (headers.get(b"authorization", b""), b"bearer " + headers.get(b"x-api-key", b""))
+        return any(map(self._keys.admit, given))
+
     async def _pass_on(self, name: str, passed: dict[str, str], scope: Message, receive: Receive, send: Send) -> None:
         route, method, limit = _HTTP_ROUTES[name], scope["method"], self._settings.max_request_bytes
-        declared_length = int(dict(scope["headers"]).get(b"content-length", 0))
+        headers = dict(scope["headers"])
+        declared_length = int(headers.get(b"content-length", 0))
         if method != route.method:
             error = Error(405, f"{name} takes {route.method}, not {method}")
+        elif headers.get(b"content-encoding", b"").lower() not in (b"", b"identity"):
+            error = Error(415, "a body with a Content-Encoding is not supported: send it uncompressed")
         elif too_long := [header for header, value in passed.items() if len(value) > MAX_HEADER_LENGTH]:
             error = Error(431, f"the {too_long[0]} is longer than {MAX_HEADER_LENGTH} characters")
         elif declared_length > limit or (body := await _read_body(receive, limit)) is None:

@@ -4,11 +4,12 @@ import asyncio
 
 from tailrace.gateways.http.replies import Receive, Send, send_error, send_whole
 from tailrace.gateways.stream import Stream
+from tailrace.ipc.api_errors import ErrorShape
 from tailrace.ipc.client import Error
-from tailrace.ipc.routes import ErrorShape
 
 _KEEP_ALIVE_SECONDS = 2.0
 _EVENT_STREAM = "text/event-stream"
+_FIRST_BYTES = 1024  # of a stream, kept in case an error has to name the response that it ends
 
 
 class Relay:
@@ -53,23 +54,24 @@ class Relay:
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         if content_type.startswith(_EVENT_STREAM):
             self._event_streams.add(stream)
-        last, last_tick = b"\n\n", self._num_ticks
+        first, latest, last_tick = data[:_FIRST_BYTES], data or b"\n\n", self._num_ticks
         while not has_ended:
-            if not data and self._num_ticks - last_tick >= 2 and last.endswith(b"\n\n"):
+            if not data and self._num_ticks - last_tick >= 2 and latest.endswith(b"\n\n"):
                 data = b": keep-alive\n\n"
             if data:
-                last, last_tick = data, self._num_ticks
+                last_tick = self._num_ticks
                 await send({"type": "http.response.body", "body": data, "more_body": True})
-            data = await stream.read()
+            if data := await stream.read():
+                first, latest = first or data[:_FIRST_BYTES], data
             has_ended = stream.has_ended
-        ending = _error_ending(stream.error, errors, content_type) if stream.error else b""
+        ending = _error_ending(stream.error, errors, content_type, first, latest) if stream.error else b""
         # A format with no way to say "error" gets a connection that is cut, so that it never looks complete.
         await send({"type": "http.response.body", "body": data + (ending or b""), "more_body": ending is None})
 
 
-def _error_ending(error: Error, shape: ErrorShape, content_type: str) -> bytes | None:
+def _error_ending(error: Error, shape: ErrorShape, content_type: str, first: bytes, latest: bytes) -> bytes | None:
     if error.data is not None:
         return error.data
     if content_type.startswith(_EVENT_STREAM):
-        return shape.event % shape.body(error)
+        return shape.event(error, first, latest) if shape.event else b"data: %b\n\n" % shape.body(error)
     return shape.body(error) + b"\n" if content_type.startswith("application/jsonlines") else None

@@ -3,8 +3,8 @@
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
 
+from tailrace.ipc.api_errors import ErrorShape
 from tailrace.ipc.client import Error
-from tailrace.ipc.routes import ErrorShape
 
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]

@@ -9,7 +9,8 @@ from huggingface_hub import InferenceClient
 from huggingface_hub.errors import ValidationError
 
 from tailrace.gateways.http import app
-from tailrace.ipc.routes import ErrorShape, Route
+from tailrace.ipc.api_errors import ErrorShape
+from tailrace.ipc.routes import Route
 from tailrace.ipc.settings import Settings
 from tests.servers import SMALL, serve
 from tests.tailrace.replays import SENTENCE, cut
@@ -68,7 +69,7 @@ def test_the_hubs_client_gets_tgis_format_whatever_the_servers_dialect_and_forma
         assert "".join(client.text_generation("Hi", stream=True)) == SENTENCE
 
 
-@pytest.mark.parametrize("wrong", [{"max_new_tokens": -1}, {"typical_p": 0.5}, {"grammar": {"type": "xml"}}])
+@pytest.mark.parametrize("wrong", [{"max_new_tokens": -2}, {"typical_p": 0.5}, {"grammar": {"type": "xml"}}])
 def test_the_hubs_client_gets_its_own_exception_with_the_parameters_name(server, wrong):
     with InferenceClient(server.url, token="none") as client, pytest.raises(ValidationError, match=min(wrong)):
         client.text_generation("Hi", **wrong)

@@ -92,8 +92,9 @@ class _LmiFormatter(Formatter):
 class RollingBatchFormatter(_LmiFormatter):
     """With several sequences nothing is written until the end, since only then is the best one known."""
 
-    def __init__(self, framing: str, shown: Shown) -> None:
+    def __init__(self, framing: str, shown: Shown, in_list: bool = True) -> None:
         super().__init__(framing, shown)
+        self._in_list = shown.tgi and in_list  # TGI puts a whole answer in a list, except on /generate
         self._as_dict = lmi.Token.as_tgi_dict if shown.tgi else lmi.Token.as_dict
 
     def format(self, delta: Delta) -> bytes | None:
@@ -106,7 +107,7 @@ class RollingBatchFormatter(_LmiFormatter):
         best = self._ranked()[0]
         if self._framing == "json":
             whole = self._ending(best)
-            return encode([whole] if self._shown.tgi else whole)
+            return encode([whole] if self._in_list else whole)
         return b"".join(self._line(best, token) for token in best.tokens) if self.request.n > 1 else None
 
     def error(self, status: int, message: str) -> bytes | None:

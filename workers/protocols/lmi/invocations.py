@@ -52,10 +52,12 @@ def text_generation(call: Call, context: Context) -> Job:
     as_tgi = replace(context.settings, lmi_dialect="rolling-batch", tgi_compat=True)
     with _refusing(_describe_tgi_error, call):
         fields, shown = as_completion(call.body, as_tgi)
+        if call.route != "/":  # TGI's other two routes settle whether to stream by themselves
+            fields["stream"] = call.route == "/generate_stream"
         refuse_tgi_features(call.body)
         job = completions(_with_body(call, fields), context)
     job.describe_error = partial(_describe_tgi_error, call.body)
-    job.formatter = RollingBatchFormatter("sse" if job.stream else "json", shown)
+    job.formatter = RollingBatchFormatter("sse" if job.stream else "json", shown, in_list=call.route == "/")
     return job
 
 

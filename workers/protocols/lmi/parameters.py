@@ -27,7 +27,8 @@ _RENAMED = {
 _NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 _BEAM_SEARCH = {"num_beams": 1, "length_penalty": 1, "early_stopping": False, "use_beam_search": False}
 _TGI_ALONE = {"adapter_id": "", "typical_p": 1, "watermark": False}  # each with its neutral value
-_PASSED_ON = set(CompletionRequest.__struct_fields__) - {"prompt", "prompt_token_ids", "stream", "output_formatter"}
+_NOT_PASSED_ON = {"prompt", "prompt_token_ids", "stream", "output_formatter", "grammar"}
+_PASSED_ON = set(CompletionRequest.__struct_fields__) - _NOT_PASSED_ON
 
 
 class _Grammar(Struct):
@@ -68,7 +69,7 @@ _KNOWN = {*_PASSED_ON, *_RENAMED, *_BEAM_SEARCH, *Parameters.__struct_fields__}
 
 
 def as_completion(body: Json, settings: Settings) -> tuple[Json, Shown]:
-    request = msgspec.convert(body, LmiRequest)
+    request = msgspec.convert(body, LmiRequest, strict=False)
     asked = request.parameters or Parameters()
     fields: Json = _passed_on(body) | {"prompt": request.inputs, "stream": request.stream}
     is_async = settings.lmi_dialect == "async"

@@ -76,3 +76,14 @@ class ChatFormatter(OpenAIFormatter):
 
     def _entry(self, token: Token) -> Json:
         return {"token": self.spelling(token), "logprob": logprob_of(token), "bytes": list(token.bytes)}
+
+
+class FunctionCallFormatter(ChatFormatter):
+    """For a request with OpenAI's older `functions`, whose one call comes back as `function_call`."""
+
+    def choice(self, gathered: Gathered) -> Json:
+        choice = super().choice(gathered)
+        message = choice["delta" if self.request.stream else "message"]
+        if calls := message.pop("tool_calls", None):
+            message["function_call"] = calls[0]["function"]
+        return choice | {"finish_reason": "function_call"} if choice["finish_reason"] == "tool_calls" else choice

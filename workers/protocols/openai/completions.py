@@ -15,7 +15,12 @@ _DEFAULT_MAX_TOKENS = 16  # OpenAI's; an explicit null asks for the rest of the 
 class CompletionRequest(SharedFields, kw_only=True):
     prompt: str | list[Any] | None = None
     max_tokens: int | None = _DEFAULT_MAX_TOKENS
-    logprobs: int | None = None
+    logprobs: int | bool | None = None  # a switch from clients that share their options with chat
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.logprobs, bool):
+            self.logprobs = 0 if self.logprobs else None
 
     def prompts(self) -> list[str | list[int]]:
         name = "prompt_token_ids" if self.prompt_token_ids else "prompt"
@@ -44,7 +49,7 @@ def completions(call: Call, context: Context) -> Job:
         if asked.logprobs is not None and (prompt_logprobs is None or 0 <= prompt_logprobs < asked.logprobs):
             prompt_logprobs = asked.logprobs
     max_tokens = asked.max_tokens
-    if "max_tokens" not in call.body:
+    if "max_tokens" not in call.body and asked.n_predict is None:
         max_tokens = max(_DEFAULT_MAX_TOKENS, asked.min_tokens or 0)
     return Job(
         id=f"cmpl-{call.key}",
@@ -55,7 +60,7 @@ def completions(call: Call, context: Context) -> Job:
             max_tokens=max_tokens,
             logprobs=asked.logprobs,
             prompt_logprobs=prompt_logprobs,
-            grammar=asked.grammar(),
+            grammar=asked.one_grammar(),
         ),
         **asked.job_fields(context, CompletionFormatter(asked.options(logprobs=asked.logprobs, echo=echo))),
     )

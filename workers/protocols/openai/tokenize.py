@@ -43,6 +43,12 @@ def tokenize(call: Call, context: Context) -> Reply:
     return Reply(msgspec.json.encode({**answer, "tokens": token_ids.tolist(), "token_strs": pieces}))
 
 
+def count_prompt_tokens(conversation: Conversation, cache_salt: str | None, call: Call, context: Context) -> int:
+    """The length of the prompt that `build_job` would make, even if it is too long for the context."""
+    prompt, _ = encode_conversation(conversation, call.created, context, False, cache_salt, is_only_counted=True)
+    return len(prompt.token_ids)
+
+
 def detokenize(call: Call, context: Context) -> Reply:
     asked = call.read(_Detokenize)
     model_name(asked.model, context)

@@ -163,7 +163,7 @@ def test_sampling_parameters(mode, asked, expected):
         ({"inputs": ["a"]}, "inputs"),
         ({"inputs": "a " * 9000}, "context"),
         ({"inputs": "a", "parameters": []}, "parameters"),
-        ({"inputs": "a", "parameters": {"max_new_tokens": -1}}, "max_new_tokens"),
+        ({"inputs": "a", "parameters": {"max_new_tokens": -2}}, "max_new_tokens"),
         ({"inputs": "a", "parameters": {"max_new_tokens": "x"}}, "max_new_tokens"),
         ({"inputs": "a", "parameters": {"num_beams": 2}}, "num_beams"),
         ({"inputs": "a", "parameters": {"best_of": 2}, "stream": True}, "best_of"),

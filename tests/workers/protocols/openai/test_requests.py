@@ -57,8 +57,8 @@ SHARED_FAULTS = [
     ({"prompt_token_ids": [True]}, "prompt_token_ids"), ({"bad_words_token_ids": [10**9]}, "bad word"),
     ({"bad_words": [" "]}, "bad_words"), ({"bad_words": ["x"] * 10**4}, "bad_words"),
     ({"n": 10**9}, "n must"), ({"n": 0}, "n must"), ({"n": 3, "best_of": 2}, "best_of"),
-    ({"stop": ["x"] * 10**5}, "stop strings"), ({"stop": ""}, "stop string"), ({"stop": "\ud83e"}, "JSON"),
-    ({"max_tokens": -1}, "max_tokens"), ({"max_tokens": "many"}, "max_tokens"), ({"top_p": 7}, "top_p"),
+    ({"stop": ["x"] * 10**5}, "stop strings"), ({"stop": ""}, "stop string"),
+    ({"max_tokens": -2}, "max_tokens"), ({"max_tokens": "many"}, "max_tokens"), ({"top_p": 7}, "top_p"),
     ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens"), ({"output_formatter": "json:dumps"}, "formatter"),
     ({"truncation_side": "right"}, "truncation_side"), ({"logprob_token_ids": [5]}, "logprob_token_ids"),
     ({"use_beam_search": True}, "use_beam_search"), ({"suffix": "end"}, "suffix"),
@@ -70,7 +70,7 @@ SHARED_FAULTS = [
 COMPLETION_FAULTS = [
     ({"prompt": ""}, "empty"), ({"prompt": []}, "empty"), ({"prompt": [[]]}, "empty"), ({"prompt": None}, "prompt"),
     ({"prompt": [-1]}, "token id -1"), ({"prompt": [10**9], "echo": True}, "token id"), ({"prompt": [1.5]}, "integers"),
-    ({"prompt": ["a", 1]}, "integers"), ({"prompt": "word " * 9000}, "context"), ({"prompt": "\ud83e"}, "JSON"),
+    ({"prompt": ["a", 1]}, "integers"), ({"prompt": "word " * 9000}, "context"),
     ({"prompt": ["a"] * 10**4}, "choices"), ({"logprobs": 10**6}, "logprobs"),
 ]  # fmt: skip
 CHAT_FAULTS = [

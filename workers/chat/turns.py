@@ -1,0 +1,74 @@
+"""Turns for protocols whose histories are freer than chat templates allow.
+
+Agents put system messages anywhere, and send several of one role in a row. Some templates raise on that, some leave
+the message out, and some move it to the top, where each new one would undo the prefix cache.
+"""
+
+from collections.abc import Sequence
+
+from tailrace.workers.chat.conversation import CalledFunction, ContentPart, Conversation, Message, ToolCall, text_part
+from tailrace.workers.chat.template import render
+from tailrace.workers.job import Context
+from tailrace.workers.preparing import pause
+
+_EARLIER, _PROBE = "an earlier message", "a probe of the template"
+_QUESTION = Message("user", "a question")
+_CALL = Message("assistant", tool_calls=[ToolCall(CalledFunction("probe", {}), "123456789")])
+# By role, the shortest conversation that ends with a message of that role.
+_OPENINGS = {
+    None: [],
+    "system": [Message("system", _EARLIER)],
+    "developer": [Message("developer", _EARLIER)],
+    "user": [Message("user", _EARLIER)],
+    "assistant": [_QUESTION, Message("assistant", _EARLIER)],
+    "tool": [_QUESTION, _CALL, Message("tool", _EARLIER, tool_call_id="123456789")],
+}
+_probed: dict[tuple[str | None, str | None, str], bool] = {}  # by the template's source and the two roles
+
+
+def add_to_assistant_turn(
+    messages: list[Message],
+    reasoning: str | None = None,
+    parts: Sequence[ContentPart] = (),
+    call: ToolCall | None = None,
+) -> None:
+    """Reasoning, text and calls that follow one another were one turn when the model wrote them."""
+    if not messages or messages[-1].role != "assistant":
+        messages.append(Message("assistant"))
+    turn = messages[-1]
+    if reasoning:
+        turn.reasoning_content = f"{turn.reasoning_content}\n{reasoning}" if turn.reasoning_content else reasoning
+    if parts:
+        turn.extend(parts)
+    if call is not None:
+        turn.tool_calls = turn.tool_calls or []
+        turn.tool_calls.append(call)
+
+
+def fit_to_template(messages: list[Message], context: Context) -> list[Message]:
+    """A message that the template cannot show in its place joins the one before it, or else becomes the user's."""
+    fitted: list[Message] = []
+    for message in messages:
+        pause()
+        previous = fitted[-1].role if fitted else None
+        if message.role in ("assistant", "tool") or _shows_in_place(previous, message.role, context):
+            fitted.append(message)
+        elif previous in (None, "assistant") or (message.role == "user" and previous in ("system", "developer")):
+            fitted.append(Message("user", message.content))
+        else:
+            fitted[-1].extend([text_part(""), *message.parts])  # parts are joined by line breaks: this adds a second
+    return fitted
+
+
+def _shows_in_place(previous: str | None, role: str, context: Context) -> bool:
+    key = (context.tokenizer.template_for(with_tools=False), previous, role)
+    if key not in _probed:
+        messages = [*_OPENINGS[previous], Message(role, _PROBE)]
+        if not any(message.role == "user" for message in messages):  # some templates insist on one
+            messages.append(_QUESTION)
+        try:
+            text = render(Conversation(messages=messages), 0, context)
+        except ValueError:
+            text = ""
+        _probed[key] = text.find(_PROBE) > text.find(_EARLIER)
+    return _probed[key]
