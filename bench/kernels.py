@@ -16,6 +16,7 @@ from huggingface_hub import snapshot_download
 from tailrace.engine.kernels import TOKENS_PER_BLOCK, Backend, PagedBatch, batches, select_backend
 from tailrace.engine.kernels.caches import BlockCache
 from tailrace.engine.models import Model, SingleRank, load_model
+from tailrace.ipc.cache_spec import State
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_CONTEXT = 4096
@@ -63,10 +64,11 @@ def make_step(model: Model, shape: Shape) -> Callable[[], torch.Tensor]:
     batch = paged_batch(shape.sequences, shape.new_tokens, shape.context)
     blocks = batch.block_tables[0].flatten()
     caches = model.new_caches(len(blocks))
-    for cache in caches:  # pages never written would all be the system's one page of zeros, and always in the cache
-        assert isinstance(cache, BlockCache)
+    # Pages never written would all be the system's one page of zeros, and always in the processor's cache.
+    for spec, cache in zip(model.cache_specs, caches, strict=True):
+        assert isinstance(cache, BlockCache) and not isinstance(spec, State)
         contents = torch.randn(cache.read_blocks(blocks, 0).shape)
-        for kv_head in range(len(model.kv_heads)):
+        for kv_head in range(len(model.kv_heads(spec))):
             cache.write_blocks(blocks, kv_head, contents)
     token_ids = torch.randint(model.vocab_size, batch.positions.shape)
 

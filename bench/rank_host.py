@@ -26,7 +26,7 @@ from tailrace.engine.executor.model_runner import ModelRunner
 from tailrace.engine.executor.sampling import penalties
 from tailrace.engine.executor.sampling.sampler import Sampler
 from tailrace.ipc.generation import Sampling
-from tailrace.ipc.plans import NewSequence, Plan, blocks_for
+from tailrace.ipc.plans import Capacity, NewSequence, Plan, blocks_for
 
 VOCAB_SIZE, MAX_MODEL_LEN, NUM_STEPS = 32_000, 131_072, 64
 PENALTIES = Sampling(repetition_penalty=1.1, frequency_penalty=0.1)
@@ -59,11 +59,9 @@ class FreeModel:
     device, vocab_size = torch.device("cpu"), VOCAB_SIZE
 
     def __init__(self, num_rows: int) -> None:
+        self.backend, self.group, self.cache_specs = self, SingleRank(), ()
         self._hidden, self._logits = torch.zeros(num_rows, 1), torch.zeros(num_rows, VOCAB_SIZE)
         self._draws = iter(torch.randint(VOCAB_SIZE, (NUM_STEPS + 1, num_rows)).unbind())
-
-    def new_caches(self, num_blocks: int) -> list[Any]:
-        return []
 
     def forward(self, *_: object) -> Tensor:
         return self._hidden
@@ -79,7 +77,9 @@ class FreeModel:
 
 def new_executor(num_sequences: int) -> Executor:
     free: Any = FreeModel(num_sequences)
-    runner = ModelRunner(free, free, SingleRank(), 0, InputBatch(num_sequences, MAX_MODEL_LEN))
+    runner = ModelRunner(
+        free, InputBatch(num_sequences, MAX_MODEL_LEN), Capacity(num_blocks=0, max_num_batched_tokens=0)
+    )
     return Executor(runner, Sampler(free, num_sequences, VOCAB_SIZE, []))
 
 
@@ -94,11 +94,11 @@ def plans(load: Load) -> Iterator[Plan]:
         for index in lengths:
             lengths[index] += 1
             if blocks_for(lengths[index]) > blocks_for(lengths[index] - 1):
-                plan.new_blocks[index] = [0]
+                plan.new_blocks.append((index, 0, [0]))
         while len(lengths) < load.num_sequences:
             index = next(ids)
             length = lengths[index] = 512 + index % 16 if index else load.longest
-            plan.new_blocks[index] = [0] * blocks_for(length)
+            plan.new_blocks.append((index, 0, [0] * blocks_for(length)))
             new = NewSequence(
                 sequence_id=index,
                 request_id=index,

@@ -7,6 +7,10 @@ class _KeysAndValues(Struct, frozen=True, tag=True):
     kv_heads: tuple[tuple[int, int], ...]  # each rank's heads, as (start, stop); neighbours may hold the same head
     head_dim: int
 
+    def shape(self, rank: int) -> tuple[int, int]:
+        """The number and the size of a rank's KV heads."""
+        return len(range(*self.kv_heads[rank])), self.head_dim
+
 
 class Full(_KeysAndValues, frozen=True):
     """A token attends to every token before it."""

@@ -22,7 +22,7 @@ class Fetch(_Message, tag="Fetch"):
 
 
 class Piece(_Message, tag="Piece"):
-    """Producer's rank -> producer -> consumer."""
+    """Producer's rank -> producer -> consumer. A layer with a window may leave out the blocks that lie behind it."""
 
     layer: int
     kv_head: int
@@ -38,13 +38,13 @@ class Fetched(_Message, tag="Fetched"):
 class ReadBlocks(_Message):
     """Producer -> each of its ranks, which answers with its pieces and then `RankDone`."""
 
-    blocks: list[int]
+    blocks: list[list[int]]  # by group
 
 
 class WritePiece(_Message):
     """Consumer -> each of its ranks."""
 
-    blocks: list[int]
+    blocks: list[list[int]]  # by group
     piece: Piece
 
 

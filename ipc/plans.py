@@ -5,6 +5,8 @@ tokens, its blocks and how many tokens are cached. That is only a cache, since n
 A plan never repeats tokens that the ranks sampled, so it can be sent while the step before it still runs.
 """
 
+from bisect import bisect_right
+
 from msgspec import Struct
 
 from tailrace.ipc import kv_transfer
@@ -21,13 +23,38 @@ def blocks_for(num_tokens: int) -> int:
 class Capacity(Struct, frozen=True, kw_only=True):
     """What a set of ranks can do. Every rank states the same, and so does every later incarnation."""
 
-    num_blocks: int
+    num_blocks: int  # for every layer, so that this many blocks of tokens fit even if no window frees any
+    windows: tuple[int | None, ...] = (None,)  # by group of layers, the widest first; None: it keeps every block
+    num_states: int = 0  # slots for recurrent state, besides slot 0; none if no layer has one, or else at least 2
     max_num_batched_tokens: int
     steps_in_flight: int = 1
     max_drafts: int = 0  # slots to reserve for each decoding sequence
     drafts_need_grammar: bool = False  # and only for those with a grammar
     max_idle_blocks: int | None = None  # a limit on blocks that only the prefix cache holds, to spare memory
+    max_idle_states: int | None = None
     description: str = ""  # for the start-up message: device, kernels, threads
+
+    @property
+    def pool_size(self) -> int:
+        """A block of the pool serves one group at a time."""
+        return self.num_blocks * len(self.windows)
+
+    def most_blocks(self, window: int | None, num_blocks: int) -> int:
+        """How many of a sequence's `num_blocks` a group may hold at once.
+
+        Beyond the window and the steps in flight, that is one for alignment, and two by which freeing may lag.
+        """
+        if window is None:
+            return num_blocks
+        return min(num_blocks, blocks_for(window + self.steps_in_flight * self.max_num_batched_tokens) + 3)
+
+    def max_sequence_tokens(self) -> int:
+        """The longest sequence that fits when it is alone."""
+
+        def held(num_blocks: int) -> int:
+            return sum(self.most_blocks(window, num_blocks) for window in self.windows)
+
+        return bisect_right(range(1, 2**31 + 1), self.pool_size, key=held) * TOKENS_PER_BLOCK
 
 
 class NewSequence(Struct, kw_only=True):
@@ -40,7 +67,7 @@ class NewSequence(Struct, kw_only=True):
     seed: int
     token_ids: TokenIds  # the prompt, and any output so far
     num_prompt_tokens: int
-    num_cached_tokens: int  # a prefix hit: the first blocks that it is given hold these already
+    num_cached_tokens: int  # a prefix hit: its first blocks, and its first state's source, have these
     sampling: Sampling
     scores_prompt: bool = False  # report `sampling.prompt_logprobs`; then the prefix cache is not read
     images: list[Image] = []
@@ -64,6 +91,9 @@ class Plan(_Message):
     A row computes the sequence's next `num_tokens` uncached tokens: a chunk of a prefill, or a decode's one token. If
     that reaches its last token, the row samples, and may first extend itself by up to `num_drafts` drafted tokens, for
     which it has blocks. After a row that sampled, every token but the last is cached. A plan may have no rows.
+
+    With recurrent state, a row starts from the state in its source slot, which is 0 before any token. A target names a
+    row, a number of tokens, and the slot for the state after that many. Those of drafts that are not made are ignored.
     """
 
     incarnation: int
@@ -73,7 +103,9 @@ class Plan(_Message):
     sequence_ids: list[int] = []
     num_tokens: list[int] = []
     num_drafts: list[int] = []
-    new_blocks: dict[int, list[int]] = {}  # by sequence id: append to its block table
+    new_blocks: list[tuple[int, int, list[int]]] = []  # a sequence's id, a group, and what to append to that table
+    state_sources: list[int] = []  # by row
+    state_targets: list[tuple[int, int, int]] = []
 
 
 class StepResult(_Message):

@@ -72,12 +72,16 @@ def disturb(rig, chance, aborted):
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SIMULATIONS", 40))))
 def test_every_request_ends_once_with_the_right_bytes_and_nothing_leaks(seed):
     chance = random.Random(seed)
+    steps_in_flight, num_states = chance.choice([1, 2]), chance.choice([0, 0, 2, 5, 40])
     capacity = Capacity(
         num_blocks=chance.choice([6, 9, 40]),
+        windows=chance.choice([(None,), (None,), (20,), (None, 7, 7), (None, 33, 16)]),
+        num_states=num_states,
         max_num_batched_tokens=chance.choice([3, 16, 200]),
-        steps_in_flight=chance.choice([1, 2]),
-        max_drafts=chance.choice([0, 1, 5]),
+        steps_in_flight=steps_in_flight,
+        max_drafts=0 if num_states and steps_in_flight > 1 else chance.choice([0, 1, 5]),
         max_idle_blocks=chance.choice([None, 2]),
+        max_idle_states=chance.choice([None, 2]),
     )
     rig = Rig(
         capacity=capacity,

@@ -10,6 +10,7 @@ from tailrace.ipc.settings import Settings
 
 _IDLE_CACHE_BYTES = 96 * 2**20
 _GRAPH_BYTES = 512 * 2**20  # set aside for CUDA graphs, which are captured once the cache exists
+_MIN_STATES = 4
 MAX_DRAFTS = 15
 
 
@@ -31,24 +32,40 @@ def max_draws(settings: Settings) -> int:
     return settings.max_num_seqs * (2 if settings.speculative else 1) + MAX_DRAFTS
 
 
-def default_cpu_blocks(bytes_per_token: int, max_model_len: int, max_num_seqs: int, memory: int) -> int:
-    """A quarter of the memory, or up to half if one context needs it. A block takes none until it is written."""
+def num_states(bytes_per_state: int, max_num_seqs: int, memory: int) -> int:
+    """As many as fit in `memory` and are of use. A sequence has one to work in, and leaves about three checkpoints.
+
+    Drafts get a quarter of the slots, so there are enough for one sequence's longest draft.
+    """
+    if not bytes_per_state:
+        return 0
+    return max(_MIN_STATES, min(4 * (max_num_seqs + MAX_DRAFTS), memory // bytes_per_state))
+
+
+def default_cpu_blocks(bytes_per_token: int, max_model_len: int, max_num_seqs: int, memory: int, taken: int = 0) -> int:
+    """A quarter of the memory, or up to half if one context needs it, less what is `taken` by states.
+
+    A block takes none until it is written.
+    """
     context = blocks_for(max_model_len)
-    in_memory = memory // (bytes_per_token * TOKENS_PER_BLOCK)
-    return max(1, min(context, in_memory // 2), min(context * max(max_num_seqs, 2), in_memory // 4))
+    half, quarter = ((memory // share - taken) // (bytes_per_token * TOKENS_PER_BLOCK) for share in (2, 4))
+    return max(1, min(context, half), min(context * max(max_num_seqs, 2), quarter))
 
 
-def gpu_blocks(bytes_per_token: int, free: int, total: int, utilization: float, taken_before: int = 0) -> int:
-    """`free` is what is left with the weights loaded and the largest step's memory held.
+def spare_gpu_memory(free: int, total: int, utilization: float, taken_before: int = 0) -> int:
+    """For the cache. `free` is what is left with the weights loaded and the largest step's memory held.
 
     What was `taken_before` this rank started is not part of its share, so two engines can each have half a GPU.
     """
     ours = total - free - taken_before
-    spare = min(total * utilization - ours, free) - _GRAPH_BYTES
-    if (num_blocks := int(spare // (bytes_per_token * TOKENS_PER_BLOCK))) < 1:
+    return int(min(total * utilization - ours, free) - _GRAPH_BYTES)
+
+
+def gpu_blocks(bytes_per_token: int, spare: int) -> int:
+    if (num_blocks := spare // (bytes_per_token * TOKENS_PER_BLOCK)) < 1:
         raise ValueError(
-            f"no GPU memory is left for the KV cache: {free / 2**30:.1f} of {total / 2**30:.1f} GiB are free with the "
-            "model loaded; raise --gpu-memory-utilization or --tensor-parallel-size, or lower --max-num-batched-tokens"
+            f"no GPU memory is left for the KV cache with the model loaded, short by {abs(spare) / 2**30:.1f} GiB; "
+            "raise --gpu-memory-utilization or --tensor-parallel-size, or lower --max-num-batched-tokens"
         )
     return num_blocks
 
@@ -56,6 +73,11 @@ def gpu_blocks(bytes_per_token: int, free: int, total: int, utilization: float, 
 def idle_cpu_blocks(bytes_per_token: int, num_tokens: int = 4096) -> int:
     """How much of a default cache holds prefixes that nobody is using. Without a limit they would fill it all."""
     return blocks_for(max(num_tokens, _IDLE_CACHE_BYTES // bytes_per_token))
+
+
+def idle_cpu_states(bytes_per_state: int, count: int = 16) -> int:
+    """The same for checkpoints: those of at least four conversations."""
+    return max(count, _IDLE_CACHE_BYTES // max(bytes_per_state, 1))
 
 
 def usable_memory(cgroup_root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:

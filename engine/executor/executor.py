@@ -8,12 +8,13 @@ and yet penalties and grammars always see every earlier token. Steps that overla
 from collections.abc import Iterable
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tailrace.engine.executor.device_copy import Fence, download
 from tailrace.engine.executor.images import ImageEmbeddings
-from tailrace.engine.executor.input_batch import Rows, SequenceListener
+from tailrace.engine.executor.input_batch import Rows, RowStates, SequenceListener
 from tailrace.engine.executor.model_runner import ModelRunner
 from tailrace.engine.executor.mrope_positions import MropePositions
 from tailrace.engine.executor.prompt_logprobs import PromptLogprobs
@@ -48,6 +49,8 @@ class Executor:
         if not plan.sequence_ids:
             return step
         rows = step.rows = self._batch.next_rows(plan.sequence_ids, plan.num_tokens)
+        if plan.state_sources:
+            rows.states = RowStates(np.array(plan.state_sources), np.array(plan.state_targets).T)
         add_drafts(rows, plan.num_drafts, self._drafters, self._runner.group, self._runner.device)
         hidden = self._forward(step, rows)
         step.prompt_logprobs = self._prompt_logprobs.compute(rows, hidden)
@@ -85,8 +88,8 @@ class Executor:
             slot = batch.add(new)
             for listener in self._listeners:
                 listener.start(slot, new)
-        for sequence_id, blocks in plan.new_blocks.items():
-            batch.block_table.append(batch.slot_of[sequence_id], blocks)
+        for sequence_id, group, blocks in plan.new_blocks:
+            batch.block_table.append(batch.slot_of[sequence_id], blocks, group)
 
     def _forward(self, step: Step, rows: Rows) -> Tensor:
         runner = self._runner

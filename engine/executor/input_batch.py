@@ -6,7 +6,7 @@ is prepared by a fixed number of numpy calls, however many sequences it has.
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -29,7 +29,7 @@ class SequenceListener(Protocol):
 class InputBatch:
     """The running sequences' tokens, progress and blocks, in arrays by slot that last from step to step."""
 
-    def __init__(self, num_slots: int, max_model_len: int) -> None:
+    def __init__(self, num_slots: int, max_model_len: int, num_groups: int = 1) -> None:
         self.num_slots, self.max_model_len = num_slots, max_model_len
         # One more slot takes the tokens that were drawn for sequences which ended while their step was in flight.
         self.token_ids = zeros((num_slots + 1, max_model_len + 1), torch.int32).numpy()
@@ -37,7 +37,7 @@ class InputBatch:
         self.num_prompt_tokens = np.zeros(num_slots, np.int64)
         self.num_cached_tokens = np.zeros(num_slots, np.int64)  # counting the steps in flight, but not their drafts
         self.max_lengths = np.zeros(num_slots, np.int64)
-        self.block_table = BlockTable(num_slots, blocks_for(max_model_len))
+        self.block_table = BlockTable(num_slots, blocks_for(max_model_len), num_groups)
         self.slot_of: dict[int, int] = {}  # by sequence id
         self._free_slots = list(reversed(range(num_slots)))
         self._awaited: Indices | None = None  # the slots whose next tokens are drawn, but not yet seen by the host
@@ -107,6 +107,13 @@ class InputBatch:
         self.num_cached_tokens[slot] += len(token_ids)
 
 
+class RowStates(NamedTuple):
+    """The slots of a pass's recurrent states, as in a `Plan`."""
+
+    sources: Indices  # by row
+    targets: Indices  # [3, count]: a row, a number of tokens, and the slot for the row's state after that many
+
+
 @dataclass(slots=True)
 class Rows:
     """One forward pass. Row `i` computes `lengths[i]` tokens of `slots[i]`, from position `starts[i]` on.
@@ -121,6 +128,7 @@ class Rows:
     samples: NDArray[np.bool_]
     num_tokens: int  # the sum of `lengths`
     drafts: dict[int, list[int]] = field(default_factory=dict)  # by row
+    states: RowStates | None = None  # None: every row starts from zeros, and no state is written
     rotary_rows: Indices | None = None  # each token's row of the rotary table, where that is not its position
     is_plain_decode: bool = field(init=False)  # every row has one token and one draw, which needs the least work
 

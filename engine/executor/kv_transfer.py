@@ -4,23 +4,36 @@ import math
 import warnings
 from collections import defaultdict
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from tailrace.engine.executor.cache_layout import TableView
 from tailrace.engine.executor.model_runner import ModelRunner
 from tailrace.engine.kernels.caches import BlockCache
+from tailrace.ipc.cache_spec import State
 from tailrace.ipc.kv_transfer import FromKvTransfer, Piece, RankDone, ReadBlocks, ToRank, WritePiece
 
 _DTYPES = {str(dtype): dtype for dtype in (torch.bfloat16, torch.float16, torch.float32)}
+
+
+class _Layer(NamedTuple):
+    cache: BlockCache
+    kv_heads: range  # those of this rank
+    view: TableView
 
 
 class KvTransferWorker:
     """Reads a producer's blocks out as pieces, and writes pieces into a consumer's blocks."""
 
     def __init__(self, runner: ModelRunner, incarnation: int, send: Callable[[object], object]) -> None:
-        self._runner = runner
-        self._caches = [cache for cache in runner.caches if isinstance(cache, BlockCache)]
+        self._device = runner.device
+        self._layers = [
+            _Layer(cache, runner.model.kv_heads(spec), runner.layout.views[cache.group])
+            for spec, cache in zip(runner.model.cache_specs, runner.caches, strict=True)
+            if isinstance(cache, BlockCache) and not isinstance(spec, State)
+        ]
         self._send = lambda message: send(FromKvTransfer(incarnation, message))
         self._written: defaultdict[int, set[tuple[int, int]]] = defaultdict(set)
         self._block_shapes: dict[int, list[int]] = {}
@@ -31,36 +44,41 @@ class KvTransferWorker:
         elif isinstance(message, WritePiece):
             self._write(message)
         else:
-            num_pieces = len(self._caches) * len(self._runner.model.kv_heads)
+            num_pieces = sum(len(layer.kv_heads) for layer in self._layers)
             has_all = len(self._written.pop(message.transfer_id, ())) == num_pieces
             self._send(RankDone(message.transfer_id, has_all))
 
     def _read(self, message: ReadBlocks) -> None:
-        blocks = self._indices(message.blocks)
-        for layer, cache in enumerate(self._caches):
-            for local_head, kv_head in enumerate(self._runner.model.kv_heads):
-                contents = cache.read_blocks(blocks, local_head).cpu().contiguous()
+        for number, layer in enumerate(self._layers):
+            blocks = self._indices(layer, message.blocks)
+            for local_head, kv_head in enumerate(layer.kv_heads):
+                contents = layer.cache.read_blocks(blocks, local_head).cpu().contiguous()
                 data = contents.view(torch.uint8).numpy().reshape(-1).data
-                self._send(Piece(message.transfer_id, layer, kv_head, str(contents.dtype), list(contents.shape), data))
+                self._send(Piece(message.transfer_id, number, kv_head, str(contents.dtype), list(contents.shape), data))
         self._send(RankDone(message.transfer_id, True))
 
     def _write(self, message: WritePiece) -> None:
-        piece, heads = message.piece, self._runner.model.kv_heads
-        if piece.kv_head not in heads or piece.layer not in range(len(self._caches)):
+        """A piece's last block is the prompt's. It may begin further back than this engine's window needs."""
+        piece = message.piece
+        if piece.layer not in range(len(self._layers)) or piece.kv_head not in self._layers[piece.layer].kv_heads:
             return
-        shape, dtype = [len(message.blocks), *self._block_shape(piece.layer)], _DTYPES.get(piece.dtype)
-        if dtype is None or piece.shape != shape or len(piece.data) != math.prod(shape) * dtype.itemsize:
+        layer, shape, dtype = self._layers[piece.layer], piece.shape, _DTYPES.get(piece.dtype)
+        blocks = self._indices(layer, message.blocks)
+        if dtype is None or shape[1:] != self._block_shape(piece.layer) or shape[0] < max(len(blocks), 1):
+            return
+        if len(piece.data) != math.prod(shape) * dtype.itemsize:
             return
         with warnings.catch_warnings(action="ignore"):  # torch warns of a read-only buffer, which is only read here
             # The copy aligns the bytes, which may begin anywhere in their message.
             contents = torch.frombuffer(piece.data, dtype=torch.uint8).clone().view(dtype).view(shape)
-        self._caches[piece.layer].write_blocks(self._indices(message.blocks), heads.index(piece.kv_head), contents)
+        layer.cache.write_blocks(blocks, layer.kv_heads.index(piece.kv_head), contents[shape[0] - len(blocks) :])
         self._written[message.transfer_id].add((piece.layer, piece.kv_head))
 
     def _block_shape(self, layer: int) -> list[int]:
         if layer not in self._block_shapes:
-            self._block_shapes[layer] = list(self._caches[layer].read_blocks(self._indices([0]), 0).shape[1:])
+            first = torch.tensor([0], device=self._device)
+            self._block_shapes[layer] = list(self._layers[layer].cache.read_blocks(first, 0).shape[1:])
         return self._block_shapes[layer]
 
-    def _indices(self, blocks: list[int]) -> Tensor:
-        return torch.tensor(blocks, device=self._runner.device)
+    def _indices(self, layer: _Layer, blocks: list[list[int]]) -> Tensor:
+        return torch.tensor(blocks[layer.view.group], dtype=torch.int64, device=self._device) * layer.view.stride

@@ -4,26 +4,29 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tailrace.engine.distributed.group import RankGroup
 from tailrace.engine.executor.block_table import DeviceBlockTable
+from tailrace.engine.executor.cache_layout import CacheLayout
 from tailrace.engine.executor.cuda_graphs import MAX_GRAPH_TOKENS, CudaGraphs, Pass, Recorder
 from tailrace.engine.executor.device_copy import Indices, upload
 from tailrace.engine.executor.input_batch import InputBatch, Rows
 from tailrace.engine.executor.input_buffers import InputBuffers
-from tailrace.engine.kernels import Backend, PagedBatch
+from tailrace.engine.kernels import PagedBatch
 from tailrace.engine.models import Model
+from tailrace.ipc.plans import Capacity
 
 
 class ModelRunner:
     """This rank's part of a model, with its KV cache. It runs rows of `batch`, which a draft model's runner shares."""
 
-    def __init__(self, model: Model, backend: Backend, group: RankGroup, num_blocks: int, batch: InputBatch) -> None:
-        self.model, self.backend, self.group, self.batch = model, backend, group, batch
-        self.device = backend.device
-        self.spare_block = num_blocks  # no plan names it, so padding and warm-up steps may write there
-        self.caches = model.new_caches(num_blocks + 1)
+    def __init__(self, model: Model, batch: InputBatch, capacity: Capacity) -> None:
+        self.model, self.backend, self.group, self.batch = model, model.backend, model.group, batch
+        self.device = self.backend.device
+        self.spare_block = capacity.pool_size  # no plan names it, so padding and warm-up steps may write there
+        self.layout = CacheLayout(model, capacity.windows)
+        self.caches = self.layout.new_caches(capacity.pool_size + 1, capacity.num_states + 1)
         self.max_token_id: int | None = None  # if set, larger ids are read as this one
-        self._table = DeviceBlockTable(batch.block_table, max(batch.num_slots, MAX_GRAPH_TOKENS), self.device)
+        num_rows = max(batch.num_slots, MAX_GRAPH_TOKENS)
+        self._table = DeviceBlockTable(batch.block_table, self.layout.views, num_rows, self.device)
         self._eager = self._new_buffers(1, 1)
         self._graphs: CudaGraphs | None = None
 

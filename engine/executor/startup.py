@@ -2,28 +2,29 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
 from tailrace.engine.distributed.group import RankGroup, SingleRank
 from tailrace.engine.distributed.process_groups import Rendezvous
 from tailrace.engine.executor import capacity as sizes
+from tailrace.engine.executor.cache_sizing import agree_on_groups, size_cache
 from tailrace.engine.executor.cuda_graphs import GraphRecorder
 from tailrace.engine.executor.executor import Executor
 from tailrace.engine.executor.input_batch import InputBatch
 from tailrace.engine.executor.model_runner import ModelRunner
 from tailrace.engine.executor.sampling.sampler import Sampler
-from tailrace.engine.executor.spec_decode.draft_model import ModelDrafter
+from tailrace.engine.executor.spec_decode.draft_model import ModelDrafter, RecurrentDrafter
 from tailrace.engine.executor.spec_decode.drafter import Drafter
 from tailrace.engine.executor.spec_decode.ngram import NgramDrafter
 from tailrace.engine.executor.spec_decode.vocabulary import check_same_vocabulary
 from tailrace.engine.executor.structured_output.constraints import Constraints
 from tailrace.engine.executor.warmup import measure_step_cost, warm_up
-from tailrace.engine.kernels import TOKENS_PER_BLOCK, Backend, select_backend, usable_cores
+from tailrace.engine.kernels import Backend, select_backend, usable_cores
 from tailrace.engine.models import Model, load_model
+from tailrace.ipc.cache_spec import State
 from tailrace.ipc.control import Start
-from tailrace.ipc.plans import Capacity, blocks_for
+from tailrace.ipc.plans import Capacity
 
 
 @dataclass(frozen=True)
@@ -59,27 +60,26 @@ def _load_rank(start: Start, on_progress: Callable[[int, int], None]) -> Rank:
     model = _load(start, start.model.folder, backend, group, on_progress)
     rendezvous.wait_for_all("loaded")
 
-    bytes_per_token = model.cache_bytes_per_token + (draft.cache_bytes_per_token if draft else 0)
-    if device.type == "cuda":
-        _warm_up(start, model, draft, backend, group)
-    num_blocks = _keep_first_size(start, _count_blocks(start, device, bytes_per_token, taken_before))
-    limits_idle = device.type == "cpu" and not settings.kv_cache_tokens
+    _check_kv_transfer(start, model, draft)
     threads = f", {num_threads} thread{'s' * (num_threads > 1)} a rank" if device.type == "cpu" else ""
     capacity = Capacity(
-        num_blocks=rendezvous.least("blocks", num_blocks),
+        num_blocks=0,
+        windows=agree_on_groups(start, rendezvous, model, draft),
         max_num_batched_tokens=sizes.tokens_per_step(settings, device.type),
         steps_in_flight=steps_in_flight,
         max_drafts=sizes.MAX_DRAFTS if steps_in_flight == 1 else 0,
         drafts_need_grammar=settings.speculative is None,
-        max_idle_blocks=rendezvous.least("idle", sizes.idle_cpu_blocks(bytes_per_token)) if limits_idle else None,
         description=rendezvous.gather("description", f"{device.type}, {backend.name} kernels{threads}")[0],
     )
+    if device.type == "cuda":
+        _warm_up(start, model, draft, capacity)
+    capacity = size_cache(start, rendezvous, capacity, [model, draft] if draft else [model], taken_before)
 
-    # A running sequence has all of its tokens in the cache, and at least one block to itself.
-    longest = min(start.model.max_model_len, capacity.num_blocks * TOKENS_PER_BLOCK)
-    batch = InputBatch(min(settings.max_num_seqs, capacity.num_blocks), longest)
-    runner = ModelRunner(model, backend, group, capacity.num_blocks, batch)
-    draft_runner = ModelRunner(draft, backend, SingleRank(), capacity.num_blocks, batch) if draft else None
+    # A running sequence has at least one block to itself in every group.
+    longest = min(start.model.max_model_len, capacity.max_sequence_tokens())
+    batch = InputBatch(min(settings.max_num_seqs, capacity.num_blocks), longest, len(capacity.windows))
+    runner = ModelRunner(model, batch, capacity)
+    draft_runner = ModelRunner(draft, batch, capacity) if draft else None
     # A rank that fell back to plain torch pads no batch, so its collectives would not match those of a graph.
     if rendezvous.least("graphs", int(backend.name == "cuda" and not settings.enforce_eager)):
         _capture_graphs(start, runner, draft_runner)
@@ -137,34 +137,23 @@ def _load_draft(start: Start, backend: Backend) -> Model | None:
     return _load(start, start.model.draft_folder, backend, SingleRank())
 
 
-def _warm_up(start: Start, model: Model, draft: Model | None, backend: Backend, group: RankGroup) -> None:
+def _check_kv_transfer(start: Start, *models: Model | None) -> None:
+    if start.settings.kv_transfer_port is None and not start.settings.kv_transfer_peer:
+        return
+    if any(isinstance(spec, State) for model in models if model for spec in model.cache_specs):
+        raise ValueError(
+            "KV transfer does not move recurrent state yet, so a model with linear attention, Mamba or convolution "
+            "layers excludes --kv-transfer-port and --kv-transfer-peer"
+        )
+
+
+def _warm_up(start: Start, model: Model, draft: Model | None, no_cache: Capacity) -> None:
     torch.cuda.empty_cache()  # of what loading left behind
-    largest = sizes.tokens_per_step(start.settings, "cuda"), sizes.max_draws(start.settings)
-    batch = InputBatch(start.settings.max_num_seqs, start.model.max_model_len)
-    warm_up(ModelRunner(model, backend, group, 0, batch), *largest, _reports_processed(start))
+    largest = no_cache.max_num_batched_tokens, sizes.max_draws(start.settings)
+    batch = InputBatch(start.settings.max_num_seqs, start.model.max_model_len, len(no_cache.windows))
+    warm_up(ModelRunner(model, batch, no_cache), *largest, _reports_processed(start))
     if draft:
-        warm_up(ModelRunner(draft, backend, SingleRank(), 0, batch), *largest)
-
-
-def _count_blocks(start: Start, device: torch.device, bytes_per_token: int, taken_before: int) -> int:
-    settings = start.settings
-    if settings.kv_cache_tokens:
-        return blocks_for(settings.kv_cache_tokens)
-    if device.type == "cpu":
-        memory = sizes.usable_memory() // start.num_local_ranks
-        return sizes.default_cpu_blocks(bytes_per_token, start.model.max_model_len, settings.max_num_seqs, memory)
-    free, total = torch.cuda.mem_get_info()
-    return sizes.gpu_blocks(bytes_per_token, free, total, settings.gpu_memory_utilization, taken_before)
-
-
-def _keep_first_size(start: Start, num_blocks: int) -> int:
-    """The scheduler's pool outlives the ranks, so later ones take the first one's size, whatever memory is free."""
-    note = Path(start.folder, f"cache-blocks-{start.index}")
-    if not note.exists():
-        unfinished = note.with_suffix(".new")
-        unfinished.write_text(str(num_blocks))
-        unfinished.rename(note)
-    return int(note.read_text())
+        warm_up(ModelRunner(draft, batch, no_cache), *largest)
 
 
 def _capture_graphs(start: Start, *runners: ModelRunner | None) -> None:
@@ -180,4 +169,5 @@ def _speculative_drafters(start: Start, runner: ModelRunner, draft_runner: Model
     if draft_runner is None:
         return [NgramDrafter(cost)]
     draft_cost = measure_step_cost(draft_runner, start.model.max_model_len)
-    return [ModelDrafter(draft_runner, draft_cost, cost, runner.model.vocab_size)]
+    drafter = RecurrentDrafter if draft_runner.layout.bytes_per_state else ModelDrafter
+    return [drafter(draft_runner, draft_cost, cost, runner.model.vocab_size)]

@@ -1,4 +1,4 @@
-"""Steps on dummy tokens, at start-up, to learn what real ones will cost. They write only to the spare block."""
+"""Steps on dummy tokens, at start-up, to learn what real ones cost. They write to the spare block, and to no state."""
 
 import time
 from collections.abc import Iterator
@@ -56,7 +56,8 @@ def _dummy_rows(runner: ModelRunner, lengths: list[int]) -> Iterator[Rows]:
     batch, sequence_ids = runner.batch, [-1 - index for index in range(len(lengths))]  # the scheduler counts from 0 up
     for sequence_id, length in zip(sequence_ids, lengths, strict=True):
         slot = batch.add(_dummy_sequence(sequence_id, length))
-        batch.block_table.append(slot, [runner.spare_block] * blocks_for(length))
+        for group in range(len(batch.block_table.blocks)):
+            batch.block_table.append(slot, [runner.spare_block] * blocks_for(length), group)
     yield batch.next_rows(sequence_ids, lengths)
     for sequence_id in sequence_ids:
         batch.remove(sequence_id)

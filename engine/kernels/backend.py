@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tailrace.engine.kernels.activation import SILU, Activation
-from tailrace.engine.kernels.caches import BlockCache, LatentCache, StateCache
+from tailrace.engine.kernels.caches import BlockCache, KvCache, LatentCache, StateCache
 from tailrace.engine.kernels.caches import LayerCache as LayerCache
 from tailrace.engine.kernels.experts import Experts, ExpertsSpec, ReadExpert, Routing
 from tailrace.engine.kernels.memory import zeros
@@ -238,7 +238,7 @@ class Backend(ABC):
         """`x[:, start:stop]`, as a new tensor."""
 
     @abstractmethod
-    def new_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> BlockCache:
+    def new_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> KvCache:
         """A cache of zeros. On a CPU, a block takes memory only once it is written."""
 
     def cache_bytes_per_token(self, num_kv_heads: int, head_dim: int) -> int:

@@ -27,6 +27,14 @@ class BlockCache(LayerCache, ABC):
         """The inverse of `read_blocks`. `contents` may have any floating dtype and be on any device."""
 
 
+class KvCache(BlockCache):
+    """Keys and values."""
+
+    @abstractmethod
+    def alias(self, num_kv_heads: int, head_dim: int, first_block: int) -> "KvCache":
+        """The same memory as a cache of this shape, less its first few blocks. Those must divide it evenly."""
+
+
 @dataclass(eq=False)
 class LatentCache(BlockCache):
     """One vector for each token."""

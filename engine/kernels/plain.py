@@ -20,7 +20,7 @@ from tailrace.engine.kernels.backend import (
     PagedBatch,
     SplitNorm,
 )
-from tailrace.engine.kernels.caches import BlockCache, LatentCache
+from tailrace.engine.kernels.caches import KvCache, LatentCache
 from tailrace.engine.kernels.experts import (
     Experts,
     ExpertsSpec,
@@ -42,7 +42,7 @@ class PlainMatrix(Matrix):
 
 
 @dataclass(eq=False)
-class PlainCache(BlockCache):
+class PlainCache(KvCache):
     keys: Tensor  # [blocks, kv_heads, TOKENS_PER_BLOCK, head_dim]
     values: Tensor
 
@@ -51,6 +51,10 @@ class PlainCache(BlockCache):
 
     def write_blocks(self, blocks: Tensor, kv_head: int, contents: Tensor) -> None:
         self.keys[blocks, kv_head], self.values[blocks, kv_head] = contents.to(self.keys).unbind(1)
+
+    def alias(self, num_kv_heads: int, head_dim: int, first_block: int) -> KvCache:
+        shape = (-1, num_kv_heads, TOKENS_PER_BLOCK, head_dim)
+        return PlainCache(self.keys.view(shape)[first_block:], self.values.view(shape)[first_block:])
 
 
 class PlainBackend(Backend):
@@ -139,7 +143,7 @@ class PlainBackend(Backend):
     def columns(self, x: Tensor, start: int, stop: int) -> Tensor:
         return x[:, start:stop].clone(memory_format=torch.contiguous_format)
 
-    def new_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> BlockCache:
+    def new_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> KvCache:
         shape = (2, num_blocks, num_kv_heads, TOKENS_PER_BLOCK, head_dim)
         return PlainCache(*zeros(shape, self.cache_dtype, self.device))
 

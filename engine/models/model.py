@@ -25,41 +25,31 @@ class Model(ABC):
     tower: Tower | None = None
 
     def new_caches(self, num_blocks: int, num_state_slots: int = 1) -> list[LayerCache]:
-        """One for each of `cache_specs`, all in group 0. Slot 0 counts among the state slots."""
-        return [self._new_cache(spec, num_blocks, num_state_slots) for spec in self.cache_specs]
+        """One for each of `cache_specs`, all in one group. A server's come from `CacheLayout`."""
+        return [self.new_cache(s, num_state_slots if isinstance(s, State) else num_blocks) for s in self.cache_specs]
 
-    def _new_cache(self, spec: CacheSpec, num_blocks: int, num_state_slots: int) -> LayerCache:
+    def new_cache(self, spec: CacheSpec, count: int) -> LayerCache:
+        """With so many blocks, or slots. Slot 0 is one of them."""
         if isinstance(spec, State):
-            return self.backend.new_state_cache(num_state_slots, spec.sizes[self.group.rank])
+            return self.backend.new_state_cache(count, spec.sizes[self.group.rank])
         if isinstance(spec, Latent):
-            return self.backend.new_latent_cache(num_blocks, spec.size)
-        return self.backend.new_cache(num_blocks, *_cache_shape(spec, self.group.rank))
+            return self.backend.new_latent_cache(count, spec.size)
+        return self.backend.new_cache(count, *spec.shape(self.group.rank))
+
+    def layer_bytes_per_token(self, spec: Full | Window | Latent, rank: int) -> int:
+        if isinstance(spec, Latent):
+            return self.backend.latent_bytes_per_token(spec.size)
+        return self.backend.cache_bytes_per_token(*spec.shape(rank))
 
     @cached_property
     def cache_bytes_per_token(self) -> int:
-        """The largest over the ranks, so that all of them size their caches alike."""
-        latents = sum(self.backend.latent_bytes_per_token(s.size) for s in self.cache_specs if isinstance(s, Latent))
-        return latents + max(
-            sum(self.backend.cache_bytes_per_token(*_cache_shape(spec, rank)) for spec in self._kv_specs)
-            for rank in range(self.group.size)
-        )
+        """With every block kept, on the rank that has the most."""
+        specs = [spec for spec in self.cache_specs if not isinstance(spec, State)]
+        return max(sum(self.layer_bytes_per_token(spec, rank) for spec in specs) for rank in range(self.group.size))
 
-    @property
-    def _kv_specs(self) -> list[Full | Window]:
-        return [spec for spec in self.cache_specs if isinstance(spec, Full | Window)]
-
-    @cached_property
-    def kv_heads(self) -> range:
-        """Those that this rank holds in every layer. Neighbouring ranks may hold the same one."""
-        first, *others = {spec.kv_heads for spec in self._kv_specs}
-        if others:
-            raise ValueError("this model's layers differ in their KV heads")
-        return range(*first[self.group.rank])
-
-    @cached_property
-    def num_kv_heads(self) -> int:
-        """Of the whole model."""
-        return max(stop for spec in self._kv_specs for _, stop in spec.kv_heads)
+    def kv_heads(self, spec: Full | Window | Latent) -> range:
+        """Those that this rank holds of a layer. Neighbouring ranks may hold the same one, and all hold a latent."""
+        return range(1) if isinstance(spec, Latent) else range(*spec.kv_heads[self.group.rank])
 
     @abstractmethod
     def embed(self, token_ids: Tensor) -> Tensor:
@@ -82,8 +72,3 @@ class Model(ABC):
         if self.tower is None:
             raise ValueError("this model does not take images")
         return self.tower.embed(image)
-
-
-def _cache_shape(spec: Full | Window, rank: int) -> tuple[int, int]:
-    """The number and the size of a rank's KV heads."""
-    return len(range(*spec.kv_heads[rank])), spec.head_dim

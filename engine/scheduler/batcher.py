@@ -75,12 +75,14 @@ class Batcher:
         """The next step, if the ranks have room for one. With `only`, no other request starts to run."""
         if len(self.in_flight) >= self._capacity.steps_in_flight:
             return None
-        plan = Plan(incarnation, 0, [], [], [], [], [], {})
+        plan = Plan(incarnation, 0)
         num_preemptions = self._totals.preemptions
         budget = self._plan_running(plan, self._capacity.max_num_batched_tokens)
         if self._totals.preemptions == num_preemptions:
             budget = self._plan_waiting(plan, budget, only)
         plan.num_drafts = [0] * len(plan.sequence_ids)
+        if self._capacity.num_states:
+            self._plan_states(plan)
         if self._capacity.max_drafts and plan.sequence_ids:
             self._reserve_drafts(plan, min(self._capacity.max_drafts, budget // len(plan.sequence_ids)))
         if not plan.sequence_ids and not self._ended:
@@ -102,6 +104,8 @@ class Batcher:
                 sequence.prompt_logprobs += result.prompt_logprobs.get(row, ())
             if sampled:
                 event = sequence.extend(sampled)
+                if sequence.num_prompt_hits is not None:
+                    self._finish_prefill(sequence, event)
             else:  # a chunk of a prefill, short of its end
                 sequence.num_cached = min(sequence.num_cached + num_run, sequence.num_tokens - 1)
             assert sequence.allocation is not None
@@ -111,8 +115,6 @@ class Batcher:
                 continue
             if logprobs and row in logprobs:
                 event.logprobs = logprobs[row][: len(event.token_ids)]
-            if sequence.num_prompt_hits is not None:
-                self._finish_prefill(sequence, event)
             if event.finish is not None:
                 self.finish(sequence, "length" if event.finish is Finish.LENGTH else "stop")
             served.append(sequence)
@@ -205,6 +207,13 @@ class Batcher:
             self._latencies.started(sequence)
         return True
 
+    def _plan_states(self, plan: Plan) -> None:
+        for sequence_id, num_tokens in zip(plan.sequence_ids, plan.num_tokens, strict=True):
+            sequence = self.running[sequence_id]
+            assert sequence.allocation is not None
+            end = sequence.num_cached + sequence.num_in_flight
+            self._kv_cache.plan_states(sequence.allocation, end - num_tokens, end, plan)
+
     def _reserve_drafts(self, plan: Plan, most: int) -> None:
         """Drafts get only the budget and the cache that are left over: a draft is never worth a preemption."""
         for row, sequence_id in enumerate(plan.sequence_ids):
@@ -215,11 +224,12 @@ class Batcher:
             num_drafts = min(most, sequence.max_length - 1 - end)
             is_decoding = plan.num_tokens[row] == 1 and end >= sequence.num_tokens
             if is_decoding and num_drafts > 0 and self._grow(sequence, end + num_drafts, plan):
-                plan.num_drafts[row] = num_drafts
-                sequence.num_in_flight += num_drafts
+                assert sequence.allocation is not None
+                plan.num_drafts[row] = self._kv_cache.plan_draft_states(sequence.allocation, row, num_drafts, plan)
+                sequence.num_in_flight += plan.num_drafts[row]
 
     def _finish_prefill(self, leader: Sequence, event: Tokens) -> None:
-        """The prompt's blocks are in the prefix cache now, which is how its other samples come to share them."""
+        """The prompt is in the prefix cache by the next plan, which is how its other samples come to share it."""
         assert leader.num_prompt_hits is not None
         event.num_cached_tokens, event.prompt_logprobs = leader.num_prompt_hits, leader.prompt_logprobs
         self._totals.prompt_tokens += len(leader.prompt.token_ids)

@@ -107,11 +107,11 @@ class RankOnAGpu:
     def test_blocks_move_between_engines(self):
         producer, consumer, sent = on_gpu(), on_gpu(), []
         producer.generate(list(range(3, 43)), max_tokens=1)
-        KvTransferWorker(producer.rank.runner, 0, sent.append).accept(kv_transfer.ReadBlocks(0, [0, 1]))
+        KvTransferWorker(producer.rank.runner, 0, sent.append).accept(kv_transfer.ReadBlocks(0, [[0, 1]]))
         writer = KvTransferWorker(consumer.rank.runner, 0, sent.append)
         for each in sent[:-1]:
             piece = msgspec.msgpack.decode(msgspec.msgpack.encode(each.message), type=kv_transfer.Piece)
-            writer.accept(kv_transfer.WritePiece(0, [5, 4], piece))
+            writer.accept(kv_transfer.WritePiece(0, [[5, 4]], piece))
         writer.accept(kv_transfer.EndWrite(0))
         assert sent[-1].message.has_all
         for ours, theirs in zip(consumer.rank.runner.caches, producer.rank.runner.caches, strict=True):

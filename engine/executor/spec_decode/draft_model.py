@@ -10,13 +10,14 @@ from itertools import repeat
 
 import numpy as np
 
-from tailrace.engine.executor.input_batch import Rows
+from tailrace.engine.executor.input_batch import Rows, RowStates
 from tailrace.engine.executor.model_runner import ModelRunner
-from tailrace.engine.executor.spec_decode.drafter import AcceptanceRate, StepCost, best_length
+from tailrace.engine.executor.spec_decode.drafter import AcceptanceRate, Drafter, StepCost, best_length
 from tailrace.ipc.plans import NewSequence
 
 _PRIOR = 0.7
 _MAX_LAG = 16
+_Item = tuple[int, int, int, int]  # a slot, a start, an end, and the number of guesses still wanted
 
 
 @dataclass(slots=True)
@@ -35,7 +36,7 @@ class _Progress:
         self.guesses, self.guessed_from = [], len(token_ids)
 
 
-class ModelDrafter:
+class ModelDrafter(Drafter):
     """Runs the draft model on the target's `InputBatch`, one pass for each token that it guesses."""
 
     def __init__(self, runner: ModelRunner, cost: StepCost, target_cost: StepCost, target_vocab_size: int) -> None:
@@ -64,14 +65,19 @@ class ModelDrafter:
             start = progress.num_cached_tokens = min(progress.num_cached_tokens, first)  # less rejected drafts
             if wanted or first < batch.num_prompt_tokens[slot] or first - start >= _MAX_LAG:
                 work.append((slot, start, first + length, wanted))
-        while work:
-            work = self._advance(work)
+        self._guess(rows, work)
         return {row: self._progress[slots[row]].guesses for row in limits}
 
-    def _advance(self, work: list[tuple[int, int, int, int]]) -> list[tuple[int, int, int, int]]:
-        """One pass. An item is a slot, a start, an end and the number of guesses still wanted. Returns what is left."""
+    def _guess(self, rows: Rows, work: list[_Item]) -> None:
+        while work:
+            work = self._advance(work)
+
+    def _advance(self, work: list[_Item], states: RowStates | None = None) -> list[_Item]:
+        """One pass. Returns what is left."""
         slots, starts, ends, wanted = np.array(work).T
-        rows = Rows(self._runner.batch, slots, starts, ends - starts, wanted > 0, int((ends - starts).sum()))
+        rows = Rows(
+            self._runner.batch, slots, starts, ends - starts, wanted > 0, int((ends - starts).sum()), {}, states
+        )
         hidden = self._runner.forward(rows)
         for slot, _, end, _ in work:
             self._progress[slot].num_cached_tokens = end
@@ -85,3 +91,26 @@ class ModelDrafter:
                 rows.batch.write_drafts(slot, self._progress[slot].guesses)
                 left.append((slot, end, end + 1, count - 1))
         return left
+
+
+class RecurrentDrafter(ModelDrafter):
+    """For a draft model with recurrent state, which can neither fall behind nor take a guess back.
+
+    It guesses in the slot of the row's first draft. Then it repeats the target's pass, whoever drafted for it, so that
+    every slot means the same tokens to both models.
+    """
+
+    def follow(self, rows: Rows) -> None:
+        self._runner.forward(rows)
+
+    def _guess(self, rows: Rows, work: list[_Item]) -> None:
+        assert rows.states is not None
+        targets = {(row, num_tokens): slot for row, num_tokens, slot in rows.states.targets.T.tolist()}
+        row_of = {slot: row for row, slot in enumerate(rows.slots.tolist())}
+        work = [(slot, end - 1, end, wanted) for slot, _, end, wanted in work if wanted]  # such a row has one token
+        scratch = {slot: targets[row_of[slot], end + 1] for slot, _, end, _ in work}
+        sources = {slot: rows.states.sources[row_of[slot]] for slot in scratch}
+        while work:
+            written = [(row, end, scratch[slot]) for row, (slot, _, end, _) in enumerate(work)]
+            states = RowStates(np.array([sources[slot] for slot, *_ in work]), np.array(written).T)
+            work, sources = self._advance(work, states), scratch

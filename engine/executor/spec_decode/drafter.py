@@ -13,6 +13,10 @@ class Drafter(SequenceListener, Protocol):
     def draft(self, rows: Rows, limits: dict[int, int]) -> dict[int, list[int]]:
         """For any of the rows in `limits`, up to so many tokens that may follow its last. It is shown every step."""
 
+    def follow(self, rows: Rows) -> None:
+        """It is shown the same rows again, once they have every drafter's drafts."""
+        return
+
 
 @dataclass(frozen=True, slots=True)
 class StepCost:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from itertools import cycle, islice
 
 from tailrace.engine.executor.input_batch import Rows
-from tailrace.engine.executor.spec_decode.drafter import AcceptanceRate, StepCost, best_length
+from tailrace.engine.executor.spec_decode.drafter import AcceptanceRate, Drafter, StepCost, best_length
 from tailrace.ipc.plans import NewSequence
 
 _PRIORS = (0.2, 0.35, 0.55, 0.7, 0.85)  # that a match goes on, if it is 1, 2-3, 4-7, 8-15 or more tokens long
@@ -54,7 +54,7 @@ class Lookup:
             self._source = end = start + self._length
 
 
-class NgramDrafter:
+class NgramDrafter(Drafter):
     """Prompt lookup decoding: a `Lookup` for each running sequence."""
 
     def __init__(self, cost: StepCost) -> None:

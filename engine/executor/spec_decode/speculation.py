@@ -21,6 +21,8 @@ def add_drafts(
     for row, drafts in offers.items():
         if drafts:
             rows.add_drafts(row, drafts)
+    for drafter in drafters:
+        drafter.follow(rows)
 
 
 def _limits(rows: Rows, reserved: list[int]) -> dict[int, int]:

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 from tailrace.engine.executor.input_batch import Rows
+from tailrace.engine.executor.spec_decode.drafter import Drafter
 from tailrace.engine.executor.structured_output.budget import OVERSPENT, Budget
 from tailrace.engine.executor.structured_output.grammar_cache import GrammarCache
 from tailrace.ipc.generation import Sampling
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     from tailrace.engine.executor.structured_output.stages import Stage
 
 
-class Constraints:
+class Constraints(Drafter):
     """The compiled grammars of live requests and the constraints of running sequences. It is also a `Drafter`."""
 
     def __init__(self, model: ModelInfo, trust_remote_code: bool = False) -> None:

@@ -26,7 +26,7 @@ from tailrace.engine.kernels.backend import (
     Results,
     SplitNorm,
 )
-from tailrace.engine.kernels.caches import BlockCache
+from tailrace.engine.kernels.caches import BlockCache, KvCache
 from tailrace.engine.kernels.cpu.addresses import address_of, address_or_null
 from tailrace.engine.kernels.cpu.cache import STRIP, CpuCache, padded_head_dim
 from tailrace.engine.kernels.cpu.experts import activation_record, choices_record, routing_record
@@ -250,8 +250,8 @@ class CpuBackend(Backend):
         arguments = address_of(x, shape), rows, length, start, stop - start
         return self._run(self._native.copy_columns, self._empty(rows, stop - start), *arguments)
 
-    def new_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> BlockCache:
-        return CpuCache(num_blocks, num_kv_heads, head_dim)
+    def new_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> KvCache:
+        return CpuCache.of_zeros(num_blocks, num_kv_heads, head_dim)
 
     def cache_bytes_per_token(self, num_kv_heads: int, head_dim: int) -> int:
         return super().cache_bytes_per_token(num_kv_heads, padded_head_dim(head_dim))

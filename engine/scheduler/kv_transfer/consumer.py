@@ -24,7 +24,7 @@ class _Transfer:
     request: Request
     producer: str
     allocation: Allocation
-    missing_blocks: list[int]
+    missing_blocks: list[list[int]]  # by group
     heard_at: float
     num_ranks_left: int | None = None  # None while pieces may still come
     has_all: bool = True
@@ -62,7 +62,7 @@ class KvConsumer:
             return
         first_block = allocation.num_hit_tokens // TOKENS_PER_BLOCK
         self._to_producer(producer, Fetch(transfer_id, digest, first_block))
-        missing_blocks = self._kv_cache.block_ids(allocation)[first_block:]
+        missing_blocks = self._kv_cache.block_ids(allocation, first_block)
         self._transfers[transfer_id] = _Transfer(request, producer, allocation, missing_blocks, now)
 
     def from_producer(self, producer: str, message: ToConsumer, now: float) -> None:

@@ -8,6 +8,7 @@ from tailrace.engine.scheduler.kv_cache.manager import Allocation, KvCacheManage
 from tailrace.engine.scheduler.ranks import Ranks
 from tailrace.engine.scheduler.sequence import Sequence
 from tailrace.ipc.kv_transfer import Fetch, Fetched, Piece, RankDone, ReadBlocks
+from tailrace.ipc.settings import TOKENS_PER_BLOCK
 
 LEASE_SECONDS = 30.0
 
@@ -16,7 +17,7 @@ LEASE_SECONDS = 30.0
 class _Lease:
     digest: bytes
     allocation: Allocation
-    blocks: list[int]
+    size: int  # in blocks for every layer, rounded up
     ends_at: float
 
 
@@ -44,8 +45,9 @@ class KvProducer:
         assert sequence.allocation is not None
         allocation = self._kv_cache.hold_for_export(sequence.allocation, len(sequence.prompt.token_ids))
         blocks = self._kv_cache.block_ids(allocation)
-        self._leases.append(_Lease(digest, allocation, blocks, now + LEASE_SECONDS))
-        self._num_leased += len(blocks)
+        size = -(-sum(map(len, blocks)) // len(blocks))
+        self._leases.append(_Lease(digest, allocation, size, now + LEASE_SECONDS))
+        self._num_leased += size
         while len(self._leases) > 1 and self._num_leased > self._kv_cache.block_counts.total // 2:
             self._end(self._leases[0])
 
@@ -55,10 +57,10 @@ class KvProducer:
 
     def from_consumer(self, consumer: bytes, fetch: Fetch) -> None:
         lease = next((lease for lease in self._leases if lease.digest == fetch.digest), None)
-        if lease and 0 <= fetch.first_block < len(lease.blocks):
+        if lease and 0 <= fetch.first_block * TOKENS_PER_BLOCK < lease.allocation.room:
             transfer_id = next(self._ids)
             self._readings[transfer_id] = _Reading(consumer, fetch.transfer_id, self._ranks.size)
-            self._ranks.tell_all(ReadBlocks(transfer_id, lease.blocks[fetch.first_block :]))
+            self._ranks.tell_all(ReadBlocks(transfer_id, self._kv_cache.block_ids(lease.allocation, fetch.first_block)))
         else:
             self._to_consumer(consumer, Fetched(fetch.transfer_id))
         if lease:
@@ -84,5 +86,5 @@ class KvProducer:
 
     def _end(self, lease: _Lease) -> None:
         self._leases.remove(lease)
-        self._num_leased -= len(lease.blocks)
+        self._num_leased -= lease.size
         self._kv_cache.free(lease.allocation)

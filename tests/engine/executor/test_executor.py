@@ -83,7 +83,7 @@ def test_the_pipeline_delivers_a_step_before_it_samples_the_next(monkeypatch):
     results = []
     pipeline = Pipeline(Engine().rank.executor, results.append)
     with torch.inference_mode():
-        pipeline.submit(Plan(0, 0, [], [new], [0], [len(prompt)], [0], {0: [0, 1]}))
+        pipeline.submit(Plan(0, 0, [], [new], [0], [len(prompt)], [0], [(0, 0, [0, 1])]))
         for step in range(1, 20):
             pipeline.submit(Plan(0, step, [], [], [0], [1], [0]))
         assert not pipeline.is_idle
@@ -135,9 +135,9 @@ def test_a_default_cache_holds_a_context_if_memory_allows():
 
 def test_a_gpu_cache_takes_what_is_free_below_the_limit():
     gib = 2**30
-    assert capacity.gpu_blocks(2**16, free=60 * gib, total=80 * gib, utilization=0.75) == 39.5 * 1024
+    assert capacity.gpu_blocks(2**16, capacity.spare_gpu_memory(60 * gib, 80 * gib, utilization=0.75)) == 39.5 * 1024
     with pytest.raises(ValueError, match="gpu-memory-utilization"):
-        capacity.gpu_blocks(2**16, free=8 * gib, total=80 * gib, utilization=0.9)
+        capacity.gpu_blocks(2**16, capacity.spare_gpu_memory(8 * gib, 80 * gib, utilization=0.9))
 
 
 def test_a_memory_limit_above_the_process_counts(tmp_path):

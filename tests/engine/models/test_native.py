@@ -53,8 +53,8 @@ def test_heads_need_not_divide_evenly(tmp_path, size):
     reference = save_tiny(tmp_path, "llama", hidden_size=72, num_attention_heads=9, num_key_value_heads=3)
     assert_close(rig.sharded_logits(tmp_path, size), reference_logits(reference))
     models = rig.on_ranks(size, lambda group: load(tmp_path, group=group))
-    assert {head for model in models for head in model.kv_heads} == {0, 1, 2}
-    most = max(len(model.kv_heads) for model in models)
+    assert {head for model in models for head in model.kv_heads(model.cache_specs[0])} == {0, 1, 2}
+    most = max(len(model.kv_heads(model.cache_specs[0])) for model in models)
     assert {model.cache_bytes_per_token for model in models} == {2 * 2 * most * 16 * 4}
 
 

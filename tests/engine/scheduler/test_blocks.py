@@ -17,23 +17,38 @@ def publish(pool, *hashes):
     blocks = pool.take(len(hashes), [])
     for block, block_hash in zip(blocks, hashes, strict=True):
         pool.publish(block, block_hash)
-    pool.release(blocks)
+    pool.release(reversed(blocks))
     return blocks
 
 
-def test_an_idle_prefix_counts_as_free_and_loses_its_tail_first():
+def test_idle_blocks_count_as_free_and_the_first_released_goes_first():
     pool = BlockPool(3)
     blocks = publish(pool, b"a", b"b", b"c")
     assert pool.num_free == 3
     pool.take(1, [])
-    assert pool.find([b"a", b"b", b"c"]) == blocks[:2]
+    assert list(pool.published().values()) == blocks[:2]
 
 
 def test_a_take_that_does_not_fit_changes_nothing():
     pool = BlockPool(3)
     shared = publish(pool, b"a", b"b")
     assert pool.take(2, shared) is None
-    assert (pool.num_free, pool.find([b"a", b"b"])) == (3, shared)
+    assert (pool.num_free, list(pool.published().values())) == (3, shared)
+
+
+def test_a_cold_block_goes_before_older_ones_unless_it_is_used_again():
+    pool = BlockPool(3)
+    _, revived, cold = (publish(pool, name)[0] for name in (b"a", b"b", b"c"))
+    pool.mark_cold(revived), pool.mark_cold(cold)
+    pool.hold([revived]), pool.release([revived])
+    pool.take(1, [])
+    assert list(pool.published()) == [b"a", b"b"]
+
+
+def test_a_block_computed_again_takes_the_place_of_its_idle_twin():
+    pool = BlockPool(2)
+    [old], [new] = publish(pool, b"a"), publish(pool, b"a")
+    assert (pool.take(1, []), pool.published()) == ([old], {b"a": new})
 
 
 def test_idle_blocks_past_their_limit_are_reused_before_untouched_ones():
@@ -88,7 +103,7 @@ def test_only_committed_tokens_are_reused_and_the_ranks_hear_of_each_block_once(
     second = kv_cache.allocate(hashes, 48, reuses_prefix=True)
     assert (second.num_hit_tokens, kv_cache.grow(first, 65), kv_cache.grow(first, 64)) == (16, False, True)
     kv_cache.announce(first, 0, plan)
-    assert (plan.new_blocks, first.room) == ({0: [0, 1, 2, 5]}, 64)
+    assert (plan.new_blocks, first.room) == ([(0, 0, [0, 1, 2]), (0, 0, [5])], 64)
     kv_cache.free(first)
     kv_cache.free(second)
     assert kv_cache.block_counts.free == 6

@@ -5,6 +5,7 @@
 //   values  [16 dimensions][pair of tokens][dimension][2]  one chunk of each strip, whose outputs are dimensions
 //
 // Values are always finite: a tile multiplies those that a row must not see by zero, and they must add nothing.
+// So are keys, whose memory a layer of another shape may take for values. A huge key still spoils its own sequence.
 #pragma once
 
 #include "tile.h"
@@ -28,7 +29,8 @@ struct Cache {
     uint32_t* value_words = values(block, kv_head) + token / 2 * kStrip;
     for (Index at = 0; at < length; at += kLanes) {
       uint32_t pairs[kLanes / 2];
-      store(pairs, to_bfloat16(load_up_to(key + at, length - at)));
+      const Floats keys = load_up_to(key + at, length - at);
+      store(pairs, to_bfloat16(magnitude(keys) < 3e38f ? keys : splat(3e38f)));
       for (int pair = 0; pair < kLanes / 2; ++pair) key_words[(at / 2 + pair) * kStrip] = pairs[pair];
 
       // Half a word at a time, because another thread may be writing the token that shares it.
