@@ -22,6 +22,10 @@ class Weights(ABC):
     names: Collection[str]  # of the stored tensors
     unread: set[str]  # those that nobody has asked for yet
 
+    def view(self, name: str) -> Tensor:
+        """A stored tensor, whatever its shape. This does not count as reading it."""
+        raise ValueError(f"the checkpoint has no tensor {name}")
+
     @abstractmethod
     def read(self, name: str, *shape: int, dtypes: tuple[torch.dtype, ...] = FLOATS) -> Tensor:
         """The whole tensor, which must have this shape and one of `dtypes`. Slice it, and copy what is to be kept."""
@@ -39,7 +43,7 @@ class Checkpoint(Weights):
 
     def view(self, name: str) -> Tensor:
         if name not in self._files:
-            raise ValueError(f"the checkpoint has no tensor {name}")
+            return super().view(name)
         # One mapping for each tensor: a lasting one would keep every page that we touched resident.
         with _opened(self._files[name]) as file:
             tensor: Tensor = file.get_tensor(name)

@@ -227,7 +227,7 @@ class Backend(ABC):
 
     @abstractmethod
     def multiply(self, x: Tensor, other: Tensor) -> Tensor:
-        """`x * other`, in place of `x`."""
+        """`x * other`, in place of `x`. `other` has the same shape, or a single column."""
 
     @abstractmethod
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:

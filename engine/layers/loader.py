@@ -16,11 +16,16 @@ from tailrace.engine.quantization.format import CheckpointFormat
 from tailrace.engine.weights import Weights
 
 
-class Part(NamedTuple):
-    """Where a projection's outputs are, among those of the fused matrix that holds them."""
+class Alias(NamedTuple):
+    """Where the checkpoint really keeps a module that a layer asks for."""
 
-    start: int
-    total: int
+    name: str
+    start: int = 0  # in a fused matrix: its first output,
+    total: int | None = None  # and the number of outputs in all
+    order: Tensor | None = None  # the order in which to take the outputs of each head
+
+
+_NO_ALIAS = Alias("")
 
 
 @dataclass(frozen=True)
@@ -35,29 +40,33 @@ class Loader:
     max_model_len: int
     on_progress: Callable[[int, int], None]
     head: str = "lm_head"  # the module that gives the logits
-    aliases: Mapping[str, tuple[str, Part | None]] = field(default_factory=dict)  # where its children really are
-    part: Part | None = None
+    aliases: Mapping[str, Alias] = field(default_factory=dict)  # of its children
+    alias: Alias = _NO_ALIAS  # its own
     module: str = "model"
     is_expert_parallel: bool = False  # a rank holds some experts whole, instead of a slice of each
 
     def at(self, child: str) -> "Loader":
-        name, part = self.aliases.get(child, (child, None))
-        return replace(self, module=f"{self.module}.{name}", aliases={}, part=part)
+        alias = self.aliases.get(child, Alias(child))
+        return replace(self, module=f"{self.module}.{alias.name}", aliases={}, alias=alias)
 
     def at_root(self, module: str) -> "Loader":
-        return replace(self, module=module, aliases={}, part=None)
+        return replace(self, module=module, aliases={}, alias=_NO_ALIAS)
 
     def renamed(self, **names: str) -> "Loader":
         """For a checkpoint with other names for the children that a layer asks for, as in `o_proj="out_proj"`."""
-        return replace(self, aliases={**self.aliases, **{child: (name, None) for child, name in names.items()}})
+        return replace(self, aliases={**self.aliases, **{child: Alias(name) for child, name in names.items()}})
 
     def fused(self, name: str, **outputs: int) -> "Loader":
         """For a checkpoint that stores these children, with so many outputs each, end to end in one matrix."""
         aliases, start = dict(self.aliases), 0
         for child, count in outputs.items():
-            aliases[child] = name, Part(start, sum(outputs.values()))
+            aliases[child] = Alias(name, start, sum(outputs.values()))
             start += count
         return replace(self, aliases=aliases)
+
+    def reordered(self, order: Tensor, *children: str) -> "Loader":
+        """Permutes the elements of each head in these children. Done to queries and keys alike, it changes no score."""
+        return replace(self, aliases={**self.aliases, **{child: Alias(child, order=order) for child in children}})
 
     def skip(self) -> None:
         """The checkpoint may have tensors of this module, and they have no bearing on the answer."""
@@ -69,7 +78,7 @@ class Loader:
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         """A tensor that no format quantizes, such as a bias. It is a view of the file: copy what is to be kept."""
-        return self.weights.read(f"{self.module}.{name}", *shape)
+        return self._in_order(self.weights.read(f"{self.module}.{name}", *shape))
 
     def vector(self, name: str, size: int) -> Tensor:
         """A float32 copy on the back end's device."""
@@ -77,16 +86,20 @@ class Loader:
 
     def matrix(self, shape: tuple[int, int], outputs: range | None = None, inputs: range | None = None) -> Tensor:
         """The given outputs and inputs of this module's matrix; by default, all of them."""
-        if self.part:
-            own = range(self.part.start, self.part.start + shape[0])
-            outputs, shape = own[outputs.start : outputs.stop] if outputs else own, (self.part.total, shape[1])
+        if self.alias.total:
+            own = range(self.alias.start, self.alias.start + shape[0])
+            outputs, shape = own[outputs.start : outputs.stop] if outputs else own, (self.alias.total, shape[1])
         parts, multiples = [], (self.format.output_multiple, self.format.input_multiple)
         for share, size, multiple in zip((outputs, inputs), shape, multiples, strict=True):
             start, stop = (0, size) if share is None else (share.start, share.stop)
             if start % multiple or (stop % multiple and stop != size):
                 raise ValueError(f"the ranks would cut {self.module} inside a block: lower --tensor-parallel-size")
             parts.append(slice(start, stop))
-        return self.format.read(self.weights, self.module, shape, *parts)
+        return self._in_order(self.format.read(self.weights, self.module, shape, *parts))
+
+    def _in_order(self, outputs: Tensor) -> Tensor:
+        order = self.alias.order
+        return outputs if order is None else outputs.unflatten(0, (-1, len(order)))[:, order].flatten(0, 1)
 
     def split(self, count: int, what: str) -> list[range]:
         """Each rank's share of features that are the outputs of one matrix and the inputs of another."""

@@ -1,7 +1,7 @@
 """The rotary table. It is computed in float32 step by step as in training, since its rounding shows at long range."""
 
 import math
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
 import msgspec
 import torch
@@ -24,6 +24,8 @@ class RotaryConfig(msgspec.Struct, frozen=True, kw_only=True):
     original_max_position_embeddings: Annotated[int, msgspec.Meta(gt=0)] | None = None
     partial_rotary_factor: float | None = None
 
+    default_rope: ClassVar[dict[str, Any]] = {}  # the family's RoPE parameters, if config.json has none
+
 
 class Rope(msgspec.Struct, frozen=True, kw_only=True):
     """The RoPE parameters, however config.json spelled them."""
@@ -41,6 +43,7 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
     mscale: float | None = None
     mscale_all_dim: float | None = None
     truncate: bool = True
+    llama_4_scaling_beta: float = 0.0
 
 
 def rotary_table(config: RotaryConfig, head_dim: int, loader: Loader, *, partial: bool = False) -> Tensor:
@@ -68,12 +71,26 @@ def rotary_table(config: RotaryConfig, head_dim: int, loader: Loader, *, partial
         # token's keys would depend on how its prompt was chunked.
         limit = config.max_position_embeddings
         raise ValueError(f"dynamic RoPE scaling is not supported beyond {limit} tokens: lower --max-model-len")
-    angles = torch.arange(num_positions).float()[:, None] * frequencies
-    return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(amplitude).to(loader.backend.device)
+    return angle_table(frequencies, num_positions, amplitude).to(loader.backend.device)
+
+
+def angle_table(frequencies: Tensor, num_positions: int, amplitude: float = 1.0) -> Tensor:
+    """Built in place, since at a context of millions it takes gigabytes."""
+    table = torch.arange(num_positions).float()[:, None] * frequencies.repeat(2)
+    cosines, sines = table.chunk(2, dim=1)
+    cosines.cos_()
+    sines.sin_()
+    return table.mul_(amplitude)
+
+
+def position_scales(loader: Loader, rate: float, interval: int, first: int = 0) -> Tensor:
+    """`AttentionSpec.query_scales` that grow with the logarithm of the whole intervals that a position has passed."""
+    intervals = torch.arange(first, first + loader.max_model_len) // interval
+    return (1 + rate * intervals.float().log1p()).to(loader.backend.device)
 
 
 def parse_rope(config: RotaryConfig) -> Rope:
-    given = config.rope_scaling or config.rope_parameters or {}
+    given = config.rope_scaling or config.rope_parameters or config.default_rope
     kind = given.get("rope_type", given.get("type", "default"))
     if kind == "mrope":  # Qwen-VL's name for plain frequencies on three axes, which are all the same for text
         kind = "default"

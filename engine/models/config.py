@@ -11,6 +11,8 @@ from tailrace.engine.layers import Heads, Loader, RmsNorm
 from tailrace.engine.layers.rotary import RotaryConfig
 
 Positive = Annotated[int, msgspec.Meta(gt=0)]
+Count = Annotated[int, msgspec.Meta(ge=0)]
+FULL, SLIDING = "full_attention", "sliding_attention"
 
 
 class DecoderConfig(RotaryConfig, frozen=True, kw_only=True):
@@ -28,6 +30,7 @@ class DecoderConfig(RotaryConfig, frozen=True, kw_only=True):
     tie_word_embeddings: bool = False
     is_causal: bool = True
 
+    activations: ClassVar[tuple[str, ...]] = ("silu", "swish")  # the names of the one that the family has
     norm_offset: ClassVar[float] = 0  # 1 in the families whose norms multiply by 1 + w
 
     @classmethod
@@ -40,8 +43,10 @@ class DecoderConfig(RotaryConfig, frozen=True, kw_only=True):
             raise ValueError(f"config.json: {error}") from None
 
     def __post_init__(self) -> None:
-        if self.hidden_act not in ("silu", "swish"):
-            raise ValueError(f"hidden_act {self.hidden_act!r} is not supported in this family, only silu")
+        if self.hidden_act not in self.activations:
+            raise ValueError(
+                f"hidden_act {self.hidden_act!r} is not supported in this family, only {self.activations[0]}"
+            )
         if not self.is_causal:
             raise ValueError("is_causal is false, and only causal attention is supported")
         if self.heads.num_heads % self.heads.num_kv_heads:
@@ -56,12 +61,19 @@ class DecoderConfig(RotaryConfig, frozen=True, kw_only=True):
         """A norm of the residual stream."""
         return RmsNorm(loader, self.hidden_size, self.rms_norm_eps, self.norm_offset)
 
-    def layer_windows(self, window: int | None, layer_types: list[str] | None, first: int = 0) -> list[int | None]:
-        """`window` for the layers that `layer_types` marks as sliding or, without that key, for all from `first` on."""
+    def layer_windows(
+        self, window: int | None, layer_types: list[str] | None, first: int = 0, limited: str = SLIDING
+    ) -> list[int | None]:
+        """`window` for the layers whose type is `limited` or, without `layer_types`, for all from `first` on."""
         if layer_types is None:
             return [window if index >= first else None for index in range(self.num_hidden_layers)]
         if len(layer_types) != self.num_hidden_layers:
             raise ValueError("config.json: layer_types does not have num_hidden_layers entries")
-        if unknown := set(layer_types) - {"full_attention", "sliding_attention"}:
+        if unknown := set(layer_types) - {FULL, limited}:
             raise ValueError(f"config.json: layers of type {min(unknown)} are not supported")
-        return [window if kind == "sliding_attention" else None for kind in layer_types]
+        return [window if kind == limited else None for kind in layer_types]
+
+
+def every_nth_full(period: int, num_layers: int) -> list[str]:
+    """The `layer_types` of a family that slides in all other layers."""
+    return [SLIDING if (index + 1) % period else FULL for index in range(num_layers)]

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from tailrace.engine.kernels.experts import Routing
 from tailrace.engine.layers import Attention, GatedMlp, Layer, Loader, Moe, RoutedExperts, Router, rotary_table
+from tailrace.engine.layers.expert_layouts import StackedLayout
 from tailrace.engine.models.config import DecoderConfig, Positive
 from tailrace.engine.models.decoder import Decoder
 
@@ -30,7 +31,7 @@ class Config(DecoderConfig, frozen=True, kw_only=True):
         return self.num_experts > 0 and not is_dense
 
 
-def load(config: Config, loader: Loader) -> Decoder:
+def load(config: Config, loader: Loader, layout: StackedLayout | None = None) -> Decoder:
     heads, bias = config.heads, config.attention_bias
     rotary = rotary_table(config, heads.head_dim, loader)
     window = config.sliding_window if config.use_sliding_window else None
@@ -43,7 +44,7 @@ def load(config: Config, loader: Loader) -> Decoder:
             count, width = config.num_experts, config.moe_intermediate_size or config.intermediate_size
             routing = Routing(config.num_experts_per_tok, renormalize=config.norm_topk_prob)
             router = Router(mlp.at("gate"), norm.size, count, routing)
-            yield Moe(mlp, norm, router, RoutedExperts(mlp.at("experts"), count, norm.size, width))
+            yield Moe(mlp, norm, router, RoutedExperts(mlp.at("experts"), count, norm.size, width, layout=layout))
         else:
             yield GatedMlp(mlp, norm, config.intermediate_size)
 

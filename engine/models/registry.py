@@ -22,12 +22,19 @@ class Family(NamedTuple):
 
 FAMILIES = {  # by `model_type`
     "deepseek_v3": Family("deepseek_v3", "DeepseekV3ForCausalLM"),
+    "gemma3_text": Family("gemma3_text", "Gemma3ForCausalLM"),
+    "gemma4_text": Family("gemma4_text", "Gemma4ForCausalLM"),
+    "gemma4_unified_text": Family("gemma4_unified_text", "Gemma4UnifiedForCausalLM"),
     "glm4_moe_lite": Family("glm4_moe_lite", "Glm4MoeLiteForCausalLM"),
+    "gpt_oss": Family("gpt_oss", "GptOssForCausalLM"),
     "granitemoehybrid": Family("granitemoehybrid", "GraniteMoeHybridForCausalLM"),
     "kimi_k2": Family("deepseek_v3", "DeepseekV3ForCausalLM"),
     "lfm2": Family("lfm2", "Lfm2ForCausalLM"),
     "lfm2_moe": Family("lfm2_moe", "Lfm2MoeForCausalLM"),
     "llama": Family("llama", "LlamaForCausalLM"),
+    "llama4_text": Family("llama4_text", "Llama4ForCausalLM"),
+    "minimax_m2": Family("minimax_m2", "MiniMaxM2ForCausalLM"),
+    "ministral3": Family("ministral3", "Ministral3ForCausalLM"),
     "mistral": Family("mistral", "MistralForCausalLM"),
     "mixtral": Family("mixtral", "MixtralForCausalLM"),
     "nemotron_h": Family("nemotron_h", "NemotronHForCausalLM"),
@@ -38,6 +45,7 @@ FAMILIES = {  # by `model_type`
     "qwen3_5_text": Family("qwen3_5_text", "Qwen3_5ForCausalLM"),
     "qwen3_moe": Family("qwen3_moe", "Qwen3MoeForCausalLM"),
     "qwen3_next": Family("qwen3_next", "Qwen3NextForCausalLM"),
+    "qwen3_vl_moe_text": Family("qwen3_vl_moe_text", None),
     "qwen3_vl_text": Family("qwen3_vl_text", None),
 }
 

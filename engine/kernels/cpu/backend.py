@@ -233,7 +233,8 @@ class CpuBackend(Backend):
         return self._run_in_place(self._native.add, x, address_of(other, x.shape), scale)
 
     def multiply(self, x: Tensor, other: Tensor) -> Tensor:
-        return self._run_in_place(self._native.multiply, x, address_of(other, x.shape))
+        width = 1 if other.shape[-1] == 1 else x.shape[1]
+        return self._run_in_place(self._native.multiply, x, address_of(other, (len(x), width)), width)
 
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
         return self._run_in_place(self._native.soft_cap, x, cap)

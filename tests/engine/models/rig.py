@@ -39,6 +39,10 @@ def randomize(model):
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator) * 0.1
         parameter.data = (noise + (parameter.ndim == 1 and "bias" not in name)).bfloat16().float()
+    stored = model.state_dict()
+    for name, buffer in model.named_buffers():
+        if name in stored and buffer.is_floating_point():
+            buffer.copy_((buffer + torch.randn(buffer.shape, generator=generator) * 0.1).bfloat16())
     return model.eval()
 
 

@@ -6,7 +6,9 @@ import msgspec
 import pytest
 import torch
 import transformers
+from msgspec.structs import replace
 
+from tailrace.engine.layers.rotary import parse_rope
 from tailrace.engine.models.registry import FAMILIES
 from tailrace.engine.quantization import FORMATS, CheckpointFormat
 from tailrace.ipc.generation import Image
@@ -65,7 +67,17 @@ def meaning(raw):
     if hasattr(config, "text"):
         return meaning(config.text)
     keys = msgspec.structs.asdict(config)
-    keys["rope_theta"] = (keys.pop("rope_parameters") or keys)["rope_theta"]
+    if hasattr(config, "rope_of"):
+        keys["rope_parameters"] = [{"rope_type": "default"} | config.rope_of(kind) for kind in config.kinds]
+    else:
+        rope = parse_rope(config)
+        keys["rope_parameters"] = replace(rope, beta_fast=rope.beta_fast or 32, beta_slow=rope.beta_slow or 1)
+    keys["rope_theta"] = keys["partial_rotary_factor"] = None
+    if hasattr(config, "heads_of"):
+        keys["per_layer_config"] = list(map(config.heads_of, config.kinds))
+    if hasattr(config, "has_rope"):
+        keys["no_rope_layers"] = config.has_rope
+        keys["moe_layers"] = list(map(config.has_experts, range(config.num_hidden_layers)))
     keys["num_key_value_heads"] = keys["head_dim"] = getattr(config, "latent_heads", config.heads)
     keys["mlp_only_layers"] = keys.get("mlp_only_layers") or []
     keys["layer_types"] = getattr(config, "windows", None)
@@ -116,7 +128,7 @@ def test_a_format_on_disk_is_one_class_and_one_line(tmp_path, monkeypatch, model
     edit_config(tmp_path, quantization_config={"quant_method": "groups"})
     monkeypatch.setitem(FORMATS, "groups", ScaledGroups)
     assert_close(rig.sharded_logits(tmp_path, 3), expected)
-    with pytest.raises(ValueError, match="40 MLP features in blocks of 8 among 6 ranks"):
+    with pytest.raises(ValueError, match=r"40 .*features .*in blocks of 8 among 6 ranks"):
         rig.on_ranks(6, lambda group: load(tmp_path, group=group))
     monkeypatch.setattr(ScaledGroups, "input_multiple", 32)
     with pytest.raises(ValueError, match=r"cut .*o_proj inside a block"):

@@ -17,9 +17,11 @@ inline void add(Pool* pool, const float* other, float scale, Index rows, Index l
                   [=](Floats values, Index at, Index left) { return (values + load_up_to(other + at, left)) * scale; });
 }
 
-inline void multiply(Pool* pool, const float* other, Index rows, Index length, float* x) {
-  change_in_place(pool, rows, length, x,
-                  [=](Floats values, Index at, Index left) { return values * load_up_to(other + at, left); });
+// The rows of `other` are `width` long: as long as those of `x`, or 1.
+inline void multiply(Pool* pool, const float* other, Index width, Index rows, Index length, float* x) {
+  change_in_place(pool, rows, length, x, [=](Floats values, Index at, Index left) {
+    return values * (width == 1 ? splat(other[at / length]) : load_up_to(other + at, left));
+  });
 }
 
 // cap * tanh(x / cap). The exponent is never positive, so it cannot overflow; a NaN stays one.
