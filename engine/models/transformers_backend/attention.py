@@ -12,27 +12,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from tailrace.engine.kernels.backend import TOKENS_PER_BLOCK, AttentionSpec, Backend, LayerCache, PagedBatch
-from tailrace.engine.kernels.caches import BlockCache
+from tailrace.engine.kernels.backend import AttentionSpec, Backend, LayerCache, PagedBatch
 
 PAGED, SURVEY = "tailrace", "tailrace_survey"
 UNSUPPORTED_OPTIONS = {
-    "s_aux": "attention sinks",
-    "sinks": "attention sinks",
+    "sinks": "attention sinks of another kind than `s_aux`",
     "position_bias": "a position bias in attention",
     "indices": "sparse attention",
     "block_indices": "sparse attention",
 }
 
 _handler: ContextVar[Callable[..., Tensor]] = ContextVar("attention")
-
-
-@dataclass(frozen=True, slots=True)
-class AttentionCall:
-    spec: AttentionSpec
-    softcap: float | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +47,7 @@ def handled_by(handler: Callable[..., Tensor]) -> Iterator[None]:
 
 @dataclass
 class Survey:
-    calls: list[AttentionCall] = field(default_factory=list)
+    specs: list[AttentionSpec] = field(default_factory=list)
 
     def __call__(self, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: object, **options: Any) -> Tensor:
         for option, feature in UNSUPPORTED_OPTIONS.items():
@@ -64,48 +57,31 @@ class Survey:
             raise ValueError("its attention is not causal")
         if isinstance(mask, Tensor):
             raise ValueError("it builds an attention mask of its own")
-        if value.shape != key.shape:
-            raise ValueError("its keys and values differ in size")
+        if value.shape[:3] != key.shape[:3] or value.shape[3] > key.shape[3]:
+            raise ValueError("it has more or larger values than keys")
         _, num_heads, _, head_dim = query.shape
         kv_head_of = tuple(head * key.shape[1] // num_heads for head in range(num_heads))
         window = mask.window if isinstance(mask, Mask) else options.get("sliding_window")
-        spec = AttentionSpec(kv_head_of, head_dim, options.get("scaling") or head_dim**-0.5, window=window)
-        self.calls.append(AttentionCall(spec, options.get("softcap")))
-        return torch.zeros_like(query).transpose(1, 2).contiguous()
+        scale, cap = options.get("scaling") or head_dim**-0.5, options.get("softcap") or None
+        sinks = None if options.get("s_aux") is None else options["s_aux"].detach().float()
+        self.specs.append(AttentionSpec(kv_head_of, head_dim, scale, window=window, logit_cap=cap, sinks=sinks))
+        return query.new_zeros(1, query.shape[2], num_heads, value.shape[3])
 
 
 @dataclass
 class Step:
     backend: Backend
     batch: PagedBatch
-    layers: Iterator[tuple[AttentionCall, LayerCache]]
+    layers: Iterator[tuple[AttentionSpec, LayerCache]]
 
     def __call__(self, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: object, **options: Any) -> Tensor:
-        """From `[1, heads, tokens, head_dim]` to `[1, tokens, heads, head_dim]`."""
-        call, cache = next(self.layers)
+        """From `[1, heads, tokens, head_dim]` to `[1, tokens, heads, head_dim]`. Smaller values are padded."""
+        (spec, cache), value_dim = next(self.layers), value.shape[3]
+        if value_dim < spec.head_dim:
+            value = functional.pad(value, (0, spec.head_dim - value_dim))
         qkv = torch.cat([part[0].transpose(0, 1) for part in (query, key, value)], dim=1).flatten(1)
-        output = self.backend.attention(qkv.to(self.backend.dtype).contiguous(), call.spec, cache, self.batch)
-        if call.softcap:  # the kernels have no soft cap, so here they served only to fill the cache
-            output = _attend_capped(query[0], call.spec, call.softcap, cache, self.batch).to(output.dtype)
-        return output.reshape(1, len(qkv), call.spec.num_heads, call.spec.head_dim)
-
-
-def _attend_capped(queries: Tensor, spec: AttentionSpec, cap: float, cache: LayerCache, batch: PagedBatch) -> Tensor:
-    assert isinstance(cache, BlockCache)
-    starts, outputs = batch.query_starts.tolist(), []
-    for sequence, length in enumerate(batch.context_lengths.tolist()):
-        own = queries[:, starts[sequence] : starts[sequence + 1]].float().unflatten(0, (spec.num_kv_heads, -1))
-        oldest = max(length - own.shape[2] + 1 - (spec.window or length), 0)
-        first, skipped = divmod(oldest, TOKENS_PER_BLOCK)
-        blocks = batch.block_tables[cache.group][sequence, first : -(-length // TOKENS_PER_BLOCK)].long()
-        stored = torch.stack([cache.read_blocks(blocks, head) for head in range(spec.num_kv_heads)]).float()
-        keys, values = (part.flatten(1, 2)[:, None, skipped : skipped + length - oldest] for part in stored.unbind(2))
-        tokens = torch.arange(oldest, length, device=queries.device)
-        age = tokens[length - own.shape[2] - oldest :, None] - tokens
-        scores = cap * torch.tanh(own @ keys.mT * (spec.scale / cap))
-        scores.masked_fill_((age < 0) | (age >= (spec.window or length)), -torch.inf)
-        outputs.append((scores.softmax(-1) @ values).flatten(0, 1).transpose(0, 1))
-    return torch.cat(outputs)
+        output = self.backend.attention(qkv.to(self.backend.dtype).contiguous(), spec, cache, self.batch)
+        return output.reshape(1, len(qkv), spec.num_heads, spec.head_dim)[..., :value_dim].contiguous()
 
 
 def _attend(

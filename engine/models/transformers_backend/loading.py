@@ -1,7 +1,7 @@
 """transformers builds the model around views of the checkpoint; each view is then packed and dropped."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import transformers
 
 from tailrace.engine.kernels.backend import Backend
 from tailrace.engine.models.packing import pack_module
+from tailrace.engine.models.skipped import TOWERS, refuse_unread
 from tailrace.engine.models.transformers_backend.model import TransformersModel
 from tailrace.engine.models.transformers_backend.vocabulary import pack_vocabulary
 from tailrace.engine.weights import FLOATS, Checkpoint, RandomWeights
@@ -102,14 +103,5 @@ def _fill(model_class: Any, config: Any, weights: Checkpoint | RandomWeights, ba
         raise ValueError(f"the checkpoint has no tensor {min(report['missing_keys'])}")
     if report["mismatched_keys"]:
         raise ValueError(f"tensor {min(report['mismatched_keys'])[0]} has a shape that config.json does not imply")
-    _refuse_unread(model, report["unexpected_keys"])
+    refuse_unread(report["unexpected_keys"], config.to_dict(), TOWERS)
     return model
-
-
-def _refuse_unread(model: Any, names: Iterable[str]) -> None:
-    """A bias or a scale beside a weight would change the answer. Other leftovers, such as stored masks, would not."""
-    weighted = {name for name, module in model.named_modules() if hasattr(module, "weight")}
-    for name in sorted(names):
-        owner = name.rpartition(".")[0]
-        if owner in weighted or f"{model.base_model_prefix}.{owner}" in weighted:
-            raise ValueError(f"the checkpoint has a tensor that this architecture does not use: {name}")

@@ -7,13 +7,14 @@ import transformers
 from tests.engine.models import rig
 from tests.engine.models.rig import assert_close, load, paged_logits, reference_logits, save_tiny
 
+EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 CASES = {
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "gpt_neox": {},
     "opt": {"ffn_dim": 64, "word_embed_proj_dim": 32},
     "gemma": {},
     "gemma2": {"sliding_window": 9, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
-    "gemma3_text": {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]},
+    "mimo_v2_flash": {"sliding_window": 9, "head_dim": 24, "v_head_dim": 16, "num_key_value_heads": 1} | EXPERTS,
     "phi": {},
     "phi3": {"sliding_window": 9},
     "granite": {"logits_scaling": 4.0, "embedding_multiplier": 3.0, "attention_multiplier": 0.1},
@@ -63,7 +64,6 @@ LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": 
         ("bert", {}, "not causal"),
         ("gemma", {"is_causal": False}, "not causal"),
         ("gpt2", {"max_position_embeddings": 32}, "positions for 32 tokens"),
-        ("gpt_oss", {"num_local_experts": 4}, "attention sinks"),
         ("phi3", {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 32}, "longrope .* beyond 32"),
         # Its decoder numbers the positions itself, which no option of attention reveals.
         ("mbart", {"decoder_layers": 2, "decoder_attention_heads": 6, "decoder_ffn_dim": 64}, "its logits differ"),
