@@ -3,8 +3,7 @@
 from typing import Literal
 
 from tailrace.engine.models import deepseek_v3
-from tailrace.engine.models.config import Positive
-from tailrace.engine.models.deepseek_v3 import Count
+from tailrace.engine.models.config import Count, Positive
 from tailrace.engine.models.deepseek_v3 import load as load
 
 

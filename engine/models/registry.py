@@ -25,6 +25,7 @@ FAMILIES = {  # by `model_type`
     "gemma3_text": Family("gemma3_text", "Gemma3ForCausalLM"),
     "gemma4_text": Family("gemma4_text", "Gemma4ForCausalLM"),
     "gemma4_unified_text": Family("gemma4_unified_text", "Gemma4UnifiedForCausalLM"),
+    "glm4_moe": Family("glm4_moe", "Glm4MoeForCausalLM"),
     "glm4_moe_lite": Family("glm4_moe_lite", "Glm4MoeLiteForCausalLM"),
     "gpt_oss": Family("gpt_oss", "GptOssForCausalLM"),
     "granitemoehybrid": Family("granitemoehybrid", "GraniteMoeHybridForCausalLM"),

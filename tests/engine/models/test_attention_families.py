@@ -1,6 +1,5 @@
 """The native families that differ from Llama in their attention, alone and inside their wrappers."""
 
-
 import pytest
 import torch
 
@@ -19,6 +18,7 @@ GEMMA4_BIG = GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1
 GEMMA4_E = GEMMA4 | {"num_hidden_layers": 6, "layer_types": [SLIDING, FULL] * 3, "num_kv_shared_layers": 2}
 GEMMA4_E |= {"use_double_wide_mlp": True, "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 211}
 EXPERTS = {"num_experts": 5, "moe_intermediate_size": 40}
+GLM = {"n_routed_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
 LLAMA4 = {"intermediate_size_mlp": 72, "num_local_experts": 4, "no_rope_layers": [1, 0], "attention_chunk_size": 12}
 LLAMA4 |= {"floor_scale": 7, "attn_scale": 0.5, "attention_bias": True}
 
@@ -28,6 +28,7 @@ CASES = {
     "gemma 4, experts": ("gemma4_text", GEMMA4_BIG | EXPERTS | {"enable_moe_block": True, "top_k_experts": 2}),
     "gemma 4 E": ("gemma4_text", GEMMA4_E),
     "gemma 4 unified": ("gemma4_unified_text", GEMMA4 | {"attention_k_eq_v": True}),
+    "glm-4.5": ("glm4_moe", GLM | {"attention_bias": True, "use_qk_norm": True, "routed_scaling_factor": 1.5}),
     "gpt-oss": ("gpt_oss", WINDOW | {"num_local_experts": 6, "swiglu_limit": 1.0, "rope_parameters": YARN}),
     "llama 4": ("llama4_text", LLAMA4),
     "llama 4, a dense layer": ("llama4_text", LLAMA4 | {"interleave_moe_layer_step": 2, "use_qk_norm": False}),
