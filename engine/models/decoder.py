@@ -37,7 +37,7 @@ class Decoder(Model):
         self.block_ends: list[int] = []  # in `layers`, for a tower that puts edits of its own there
         self.num_zero_columns = 0  # that `embed` appends, for those edits
         for index in range(config.num_hidden_layers):
-            self.layers += block(index, loader.at(f"layers.{index}"))
+            self.layers += block(index, loader.at("layers").at(str(index)))
             self.block_ends.append(len(self.layers))
             loader.on_progress(index + 1, config.num_hidden_layers)
         self.norm = config.norm(loader.at("norm"))

@@ -2,6 +2,7 @@
 
 import importlib
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 from tailrace.engine.layers import Loader
@@ -12,6 +13,7 @@ from tailrace.ipc.wrappers import WRAPPERS, unwrap
 
 # Releases, and the versions of transformers that save them again, differ in where they put the decoder and its head.
 DECODERS = ("model.language_model", "language_model.model", "language_model", "model.text_model", "model")
+STACKS = ("layers", "blocks")  # transformers saves Kimi-K2.5's layers under the name that its tower has for them
 HEADS = ("lm_head", "language_model.lm_head")
 
 
@@ -46,6 +48,7 @@ def load_with_tower(raw: dict[str, Any], loader: Loader, max_step_tokens: int) -
 
 
 def find_decoder(loader: Loader) -> Loader:
-    module = next((name for name in DECODERS if loader.at_root(f"{name}.layers").is_stored()), DECODERS[0])
+    stacks = (pair for pair in product(DECODERS, STACKS) if loader.at_root(".".join(pair)).is_stored())
+    module, stack = next(stacks, (DECODERS[0], STACKS[0]))
     head = next((name for name in HEADS if loader.at_root(name).is_stored()), HEADS[0])
-    return replace(loader.at_root(module), head=head)
+    return replace(loader.at_root(module), head=head).renamed(layers=stack)

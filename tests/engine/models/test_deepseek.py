@@ -50,15 +50,18 @@ def test_they_give_the_logits_of_transformers_on_any_number_of_ranks(tmp_path, c
     assert_close(rig.sharded_logits(tmp_path, 4, expert_parallel=case == "glm"), expected)
 
 
-def test_kimi_is_read_out_of_its_wrapper(tmp_path):
+@pytest.mark.parametrize("stack", ["layers", "blocks"])  # as released, and as transformers saves it
+def test_kimi_is_read_out_of_its_wrapper(tmp_path, stack):
     expected = reference_logits(save(tmp_path, "deepseek"))
     text = json.loads((tmp_path / "config.json").read_text()) | {"model_type": "kimi_k2"}
     wrapper = {"model_type": "kimi_k25", "architectures": ["KimiK25ForConditionalGeneration"], "text_config": text}
     (tmp_path / "config.json").write_text(json.dumps(wrapper))
     towers = {name: torch.ones(1) for name in ("mm_projector.proj.0.bias", "vision_tower.patch_embed.proj.bias")}
-    rig.edit_tensors(
-        tmp_path, lambda stored: towers | {f"language_model.{name}": each for name, each in stored.items()}
-    )
+
+    def wrap(stored):
+        return towers | {f"language_model.{name.replace('layers', stack)}": each for name, each in stored.items()}
+
+    rig.edit_tensors(tmp_path, wrap)
     assert_close(rig.sharded_logits(tmp_path, 2), expected)
 
 
