@@ -29,6 +29,7 @@ from tailrace.engine.models.config import Positive
 from tailrace.engine.models.decoder import Decoder
 from tailrace.engine.models.hybrid import RECURRENT, MambaConfig
 
+Count = Annotated[int, Meta(ge=0)]
 Divisor = Annotated[float, Meta(gt=0)]
 EXPERTS = StackedLayout(up="input_linear.weight", down="output_linear.weight")
 
@@ -40,8 +41,8 @@ class Config(MambaConfig, frozen=True, kw_only=True):
     attention_multiplier: float = 1.0
     residual_multiplier: Divisor = 1.0
     logits_scaling: Divisor = 1.0
-    num_local_experts: int = 8
-    num_experts_per_tok: int = 2
+    num_local_experts: Count = 8
+    num_experts_per_tok: Count = 2  # 0 in the releases without experts
     shared_intermediate_size: Positive = 1024
     mamba_expand: Positive = 2
     mamba_n_heads: Positive = 128
@@ -53,6 +54,11 @@ class Config(MambaConfig, frozen=True, kw_only=True):
     mamba_proj_bias: bool = False
 
     older_keys: ClassVar[dict[str, str]] = {"layers_block_type": "layer_types"}
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.num_local_experts and not self.num_experts_per_tok:
+            raise ValueError("there are experts, but num_experts_per_tok is 0")
 
     def norm(self, loader: Loader) -> RmsNorm:
         return RmsNorm(loader, self.hidden_size, self.rms_norm_eps / self.residual_multiplier**2)

@@ -1,12 +1,18 @@
 """The families with recurrent layers, against transformers."""
 
+import json
+import math
+from functools import partial
+
 import pytest
 import torch
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tailrace.engine.kernels import select_backend
 from tailrace.engine.layers.scan import ScanHeads
+from tailrace.engine.models.registry import FAMILIES
 from tests.engine.models import rig
 from tests.engine.models.rig import SEQUENCES, assert_close, load, paged_logits, reference_logits
 
@@ -90,3 +96,91 @@ def test_every_head_is_on_one_rank_with_its_key_head(num_key_heads, heads_per_ke
     for shard in shards:
         sharing = len(shard.heads) // len(shard.key_heads)
         assert [key for key in shard.key_heads for _ in range(sharing)] == [h // heads_per_key for h in shard.heads]
+
+
+def parsed(model_type, **keys):
+    return FAMILIES[model_type].code.Config.parse(keys)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "keys"),
+    [
+        ("qwen3_5_text", {"num_hidden_layers": 7}),
+        ("qwen3_next", {"num_hidden_layers": 7, "full_attention_interval": 3}),
+        ("nemotron_h", {}),
+        ("nemotron_h", {"hybrid_override_pattern": "M-M*E", "num_hidden_layers": 52}),
+        ("nemotron_h", {"layers_block_type": ["mamba", "moe", "attention"]}),
+        ("granitemoehybrid", {"num_hidden_layers": 2}),
+        ("granitemoehybrid", {"num_hidden_layers": 2, "layer_types": ["attention", "mamba"]}),
+        ("lfm2", {"num_hidden_layers": 3, "full_attn_idxs": [1]}),
+    ],
+)
+def test_every_way_to_list_the_layers_means_what_it_means_to_transformers(model_type, keys):
+    assert parsed(model_type, **keys).layer_kinds == transformers.AutoConfig.for_model(model_type, **keys).layer_types
+
+
+def test_older_keys_win_as_in_transformers():
+    older = {
+        "mamba_n_groups": 2,
+        "n_groups": 4,
+        "mamba_d_conv": 3,
+        "mamba_conv_bias": False,
+        "mamba_dt_limit": [0.1, 2.0],
+    }
+    ours, theirs = parsed("nemotron_h", **older), transformers.AutoConfig.for_model("nemotron_h", **older)
+    assert (ours.n_groups, ours.conv_kernel, ours.use_conv_bias) == (theirs.n_groups, theirs.conv_kernel, False)
+    assert list(ours.step_limits) == list(theirs.time_step_limit)
+    older = {"tie_embedding": False, "block_ff_dim": 300, "intermediate_size": 200}
+    ours, theirs = parsed("lfm2", **older), transformers.AutoConfig.for_model("lfm2", **older)
+    assert (ours.tie_word_embeddings, ours.intermediate_size) == (theirs.tie_word_embeddings, theirs.intermediate_size)
+
+
+@pytest.mark.parametrize("most", [math.inf, {"__float__": "Infinity"}])
+def test_an_infinite_time_step_may_be_written_either_way(most):
+    assert parsed("granitemoehybrid", time_step_limit=[0, most]).step_limits == (0, math.inf)
+
+
+@pytest.mark.parametrize(
+    ("case", "keys", "message"),
+    [
+        ("qwen3.5", {"layer_types": [LINEAR]}, "does not have num_hidden_layers entries"),
+        ("qwen3.5", {"layer_types": [LINEAR, "sliding_attention"]}, "type sliding_attention are not supported"),
+        ("qwen3.5", {"output_gate_type": "sigmoid"}, "output_gate_type"),
+        ("qwen3.5", {"attn_output_gate": False}, "attn_output_gate"),
+        ("qwen3.5", {"linear_num_key_heads": 4}, "6 recurrent heads do not divide among 4"),
+        ("nemotron", {"layers_block_type": None, "hybrid_override_pattern": "MG"}, "type G are not supported"),
+        ("nemotron", {"layers_block_type": 4}, "layer_types"),
+        ("nemotron", {"mlp_hidden_act": "gelu"}, "mlp_hidden_act"),
+        ("nemotron", {"mamba_hidden_act": "gelu"}, "mamba_hidden_act"),
+        ("nemotron", {"time_step_limit": [2, 1]}, "time_step_limit"),
+        ("granite", {"position_embedding_type": "alibi"}, "position_embedding_type"),
+        ("granite", {"residual_multiplier": 0}, "residual_multiplier"),
+        ("granite", {"mamba_d_head": 5}, "mamba_d_head"),
+        ("granite", {"num_experts_per_tok": 0}, "num_experts_per_tok"),
+    ],
+)
+def test_a_config_that_cannot_be_honoured_is_refused_by_name(tmp_path, case, keys, message):
+    model_type, options = CASES[case]
+    (tmp_path / "config.json").write_text(json.dumps(rig.TINY | options | keys | {"model_type": model_type}))
+    with pytest.raises(ValueError, match=message):
+        load(tmp_path, dummy=True)
+
+
+@pytest.mark.parametrize(
+    ("case", "old", "new"), [("qwen3.5", "model.language_model.", "model."), ("nemotron", "backbone.", "model.")]
+)
+def test_a_decoder_is_found_under_either_of_its_names(tmp_path, case, old, new):
+    expected = save(tmp_path, case)
+    for before, after in ((old, new), (new, old)):
+        rig.edit_tensors(tmp_path, partial(renamed, before=before, after=after))
+        assert_close(paged_logits(load(tmp_path)), expected)
+
+
+def renamed(tensors, before, after):
+    return {name.replace(before, after): tensor for name, tensor in tensors.items()}
+
+
+@pytest.mark.parametrize("case", ["qwen3.5 moe", "nemotron, latent experts", "granite"])
+def test_ranks_may_hold_whole_experts(tmp_path, case):
+    expected = save(tmp_path, case)
+    assert_close(rig.sharded_logits(tmp_path, 3, expert_parallel=True), expected)
