@@ -141,7 +141,7 @@ def test_a_format_on_disk_is_one_class_and_one_line(tmp_path, monkeypatch, model
         ("qwen2", {"layer_types": ["full_attention"]}, "layer_types does not have"),
         ("mistral", {"layer_types": ["full_attention", "conv"]}, "layers of type conv"),
         ("mixtral", {"num_experts_per_tok": 9}, "above the number of experts"),
-        ("idefics3", {"text_config": rig.TINY | {"model_type": "gpt2"}}, "architecture idefics3 is not supported"),
+        ("idefics3", {"text_config": rig.TINY | {"model_type": "gpt2"}}, "cannot load architecture idefics3"),
     ],
 )
 def test_a_family_refuses_its_own_keys(tmp_path, model_type, changes, cause):
