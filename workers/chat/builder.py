@@ -3,17 +3,17 @@
 from dataclasses import dataclass, fields, replace
 from typing import Literal
 
-from msgspec import structs
-
-from tailrace.ipc.generation import Prompt, Thinking
+from tailrace.ipc.generation import Prompt
 from tailrace.ipc.token_ids import pack
 from tailrace.workers.chat.conversation import Conversation, Json
 from tailrace.workers.chat.template import encode_conversation
 from tailrace.workers.job import Call, Context, Job, JobOptions
 from tailrace.workers.parsers.chain import ParserChain, Parsing
-from tailrace.workers.parsers.dialect import BARE_JSON, Dialect
+from tailrace.workers.parsers.constraints import Calls, constrain
+from tailrace.workers.parsers.dialect import Dialect, new_readers
 from tailrace.workers.parsers.dialects import choose_dialect
-from tailrace.workers.parsers.reader import prompt_opens
+from tailrace.workers.parsers.dialects.detection import detect
+from tailrace.workers.parsers.dialects.table import BARE_CALL, BARE_CALLS
 
 _JOB_OPTIONS = [field.name for field in fields(JobOptions)]
 
@@ -43,26 +43,34 @@ def build_job(conversation: Conversation, options: ChatOptions, call: Call, cont
     prompt, text = _build_prompt(conversation, options, call.created, context)
     job = Job(prompts=[prompt], prompt_texts=[text], **{name: getattr(options, name) for name in _JOB_OPTIONS})
 
-    tools, grammar = conversation.tools or [], options.sampling.grammar
+    tools, sampling = conversation.tools or [], options.sampling
     reasoning, calling = configured_dialects(context)
-    if forced_tools := _forced_tools(options, tools):
-        calling = calling or BARE_JSON
-        # This replaces any response_format, which governs text: there will be none.
-        grammar = calling.forced_grammar(
-            forced_tools, options.tool_choice == "required" and options.parallel_tool_calls
-        )
-        calling = replace(calling, reader=calling.forced_reader)
-    elif not tools or options.tool_choice == "none":
+    forced_tools = _forced_tools(options, tools)
+    if not tools or options.tool_choice == "none":
         calling = None
-    elif calling is None and not _ends_with_tool_result(conversation):
+    elif calling is None and not forced_tools and not _ends_with_tool_result(conversation):
         raise ValueError(
             "this model has no tool-call parser: start the server with --tool-call-parser, "
             'or set tool_choice to "none", "required" or a function'
         )
-    thinking = _thinking(reasoning, text, grammar is not None, options.reasoning_max_tokens)
-    job.sampling = structs.replace(options.sampling, grammar=grammar, thinking=thinking)
-    max_calls = None if options.parallel_tool_calls else 1
-    attach_parsers(job, reasoning, calling, text, tools, call.key, context, max_calls, options.include_reasoning)
+    calls = None
+    # A client's structural tag says for itself where calls may stand.
+    if forced_tools or (calling and sampling.grammar and sampling.grammar.kind != "structural_tag"):
+        several = options.parallel_tool_calls and not isinstance(options.tool_choice, NamedTool)
+        if calling is None or not calling.calls:
+            calling = BARE_CALLS if several else BARE_CALL
+        syntax = detect(context.tokenizer.template_for(with_tools=True) or "").syntax_of(calling)
+        calls = Calls(syntax, forced_tools or tools, several, is_forced=bool(forced_tools))
+    prefill = conversation.messages[-1].text if conversation.continue_final_message and conversation.messages else ""
+    job.sampling = constrain(sampling, reasoning, text, prefill, calls, options.reasoning_max_tokens)
+    parsing = Parsing(
+        prompt=text,
+        tools=tools,
+        max_calls=None if options.parallel_tool_calls else 1,
+        include_reasoning=options.include_reasoning,
+        num_earlier_calls=sum(len(message.tool_calls or ()) for message in conversation.messages),
+    )
+    attach_parsers(job, reasoning, calling, parsing, call.key, context, prefill)
     return job
 
 
@@ -73,29 +81,32 @@ def configured_dialects(context: Context) -> tuple[Dialect | None, Dialect | Non
     calling = choose_dialect("tool", settings.tool_call_parser, template, user_parsers)
     if calling is None and settings.enable_auto_tool_choice:
         raise ValueError("--enable-auto-tool-choice needs --tool-call-parser: the chat template suggests no parser")
-    return choose_dialect("reasoning", settings.reasoning_parser, template, user_parsers), calling
+    reasoning = choose_dialect("reasoning", settings.reasoning_parser, template, user_parsers)
+    if reasoning is None and settings.reasoning_parser is None and calling is not None and calling.reads("reasoning"):
+        reasoning = calling
+    return reasoning, calling
 
 
 def attach_parsers(
     job: Job,
     reasoning: Dialect | None,
     calling: Dialect | None,
-    prompt: str,
-    tools: list[Json],
+    parsing: Parsing,
     key: str,
     context: Context,
-    max_calls: int | None = None,
-    include_reasoning: bool = True,
+    prefill: str = "",
 ) -> None:
-    """Has the dialects' readers parse the job's output; one that serves both runs once. Call ids come from `key`."""
-    readers = list(dict.fromkeys(dialect.reader for dialect in (reasoning, calling) if dialect is not None))
-    if not readers:
+    """Has the dialects' readers parse the job's output. Call ids come from `key`."""
+    is_thinking = bool(reasoning and reasoning.thought and reasoning.thought.is_open(parsing.prompt, prefill))
+    if not (readers := new_readers(reasoning, calling, is_thinking)):
         return
-    if calling is None and readers[0].kind == "tool":
-        max_calls = 0  # it is there for the reasoning alone, and the client expects no calls
-    parsing = Parsing(readers, prompt, tools, max_calls, include_reasoning, (calling or BARE_JSON).new_call_id)
+    if calling is None:  # a reader that finds calls too is there for the reasoning alone
+        parsing = replace(parsing, parsers=readers, max_calls=0)
+    else:
+        parsing = replace(parsing, parsers=readers, new_call_id=calling.new_call_id)
     job.new_parser = lambda index: ParserChain(parsing, f"{key}/{index}").parse
-    job.kept_special_tokens = tuple(marker for reader in readers for marker in reader.markers)
+    used = [(kind, dialect) for kind, dialect in (("reasoning", reasoning), ("tool", calling)) if dialect is not None]
+    job.kept_special_tokens = tuple(marker for kind, dialect in used for marker in dialect.markers(kind))
     job.runs_user_code |= any(map(context.plugins.is_user_code, readers))
 
 
@@ -131,15 +142,3 @@ def _forced_tools(options: ChatOptions, tools: list[Json]) -> list[Json]:
 def _ends_with_tool_result(conversation: Conversation) -> bool:
     """The model is then expected to answer in words, which needs no tool-call parser."""
     return bool(conversation.messages) and conversation.messages[-1].role == "tool"
-
-
-def _thinking(dialect: Dialect | None, prompt: str, has_grammar: bool, max_tokens: int | None) -> Thinking | None:
-    """What the ranks must know of the reasoning, if they have to hold a grammar back during it or cut it short."""
-    if dialect is None or dialect.reasoning_tags is None:
-        if max_tokens is not None:
-            raise ValueError("reasoning_max_tokens needs a --reasoning-parser with an opening and a closing tag")
-        return None
-    opening, closing = dialect.reasoning_tags
-    if (not has_grammar and max_tokens is None) or prompt.rstrip().endswith(closing):
-        return None
-    return Thinking(opening, closing, prompt_opens(prompt, opening), max_tokens)

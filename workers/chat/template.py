@@ -11,8 +11,7 @@ from tailrace.ipc.generation import Prompt
 from tailrace.workers.chat.conversation import Conversation, Json, Message, ToolCall
 from tailrace.workers.images.reader import image_reader
 from tailrace.workers.job import Context
-from tailrace.workers.parsers.dialect import BARE_JSON, Dialect
-from tailrace.workers.parsers.dialects import choose_dialect
+from tailrace.workers.parsers.dialects.detection import detect
 from tailrace.workers.preparing import Place, pause, require
 from tailrace.workers.text.control_tokens import ControlTokens
 from tailrace.workers.text.encoder import check_unicode
@@ -93,8 +92,9 @@ def _mask_message(message: Json, controls: ControlTokens) -> Json:
 
 def _messages(conversation: Conversation, tokenizer: Tokenizer) -> list[Json]:
     template = tokenizer.template_for(with_tools=bool(conversation.tools)) or ""
-    dialect = choose_dialect("tool", None, template) or BARE_JSON  # the template's own, whichever parser is named
-    return [_for_template(each, template, dialect, _wants_parts(tokenizer)) for each in conversation.messages]
+    messages = [_for_template(each, template, _wants_parts(tokenizer)) for each in conversation.messages]
+    detect(template).adapt_history(messages)  # for the template's own dialect, whichever parser is named
+    return messages
 
 
 def _variables(conversation: Conversation, created: int) -> Json:
@@ -113,7 +113,7 @@ def _variables(conversation: Conversation, created: int) -> Json:
     return variables | given
 
 
-def _for_template(message: Message, template: str, dialect: Dialect, as_parts: bool) -> Json:
+def _for_template(message: Message, template: str, as_parts: bool) -> Json:
     pause()
     if message.content is None and message.role != "assistant":
         raise ValueError(f"a message of the role {message.role[:100]!r} has no content")
@@ -122,8 +122,8 @@ def _for_template(message: Message, template: str, dialect: Dialect, as_parts: b
         "content": _content_for_template(message, as_parts),
         "name": message.name,
         "reasoning_content": message.reasoning_content or message.reasoning,
-        "tool_calls": [_call_for_template(call, dialect) for call in message.tool_calls or ()] or None,
-        "tool_call_id": message.tool_call_id and dialect.id_for_template(message.tool_call_id),
+        "tool_calls": [_call_for_template(call) for call in message.tool_calls or ()] or None,
+        "tool_call_id": message.tool_call_id,
     }
 
 
@@ -136,14 +136,14 @@ def _content_for_template(message: Message, as_parts: bool) -> str | list[Json]:
     return [{"type": "text", "text": message.text}] if as_parts else message.text
 
 
-def _call_for_template(call: ToolCall, dialect: Dialect) -> Json:
+def _call_for_template(call: ToolCall) -> Json:
     """Templates expect the arguments as an object. Other text, which a model may well have written, stays text."""
     arguments: Any = call.function.arguments or {}
     if isinstance(arguments, str):
         with suppress(msgspec.DecodeError, RecursionError):
             arguments = msgspec.json.decode(arguments, type=Json)
     fields = {"type": "function", "function": {"name": call.function.name, "arguments": arguments}}
-    return fields if call.id is None else {"id": dialect.id_for_template(call.id), **fields}
+    return fields if call.id is None else {"id": call.id, **fields}
 
 
 @lru_cache(maxsize=4)

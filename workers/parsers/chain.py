@@ -5,22 +5,23 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tailrace.plugins.formatter import Delta, DeltaPart, ToolCallDelta
+from tailrace.plugins.formatter import Delta, DeltaPart, FinishReason, ToolCallDelta
 from tailrace.plugins.parser import Content, Parser, Part, Reasoning, ToolArguments, ToolCallStart
-from tailrace.workers.parsers.dialect import BARE_JSON
-from tailrace.workers.parsers.reader import Reader
+from tailrace.workers.parsers.dialect import plain_call_id
+from tailrace.workers.parsers.reader import ALL_IS_CONTENT, Kind, Reader
 
 
 @dataclass(frozen=True, slots=True)
 class Parsing:
     """How a request's output is parsed."""
 
-    parsers: Sequence[type[Parser]]  # reasoning first
-    prompt: str
+    parsers: Sequence[Callable[[], Parser]] = ()  # reasoning first
+    prompt: str = ""
     tools: Sequence[Mapping[str, Any]] = ()
     max_calls: int | None = None  # later calls are dropped
     include_reasoning: bool = True
-    new_call_id: Callable[[str, int, str], str] = BARE_JSON.new_call_id
+    new_call_id: Callable[[str, int, str], str] = plain_call_id
+    num_earlier_calls: int = 0  # in the conversation
 
 
 class ParserChain:
@@ -33,7 +34,7 @@ class ParserChain:
         self._num_calls = 0
         self._is_dropping = False
         self._passes: Callable[[str], bool] | None = None  # whether a text can go by without any parser reading it
-        self._is_reasoning = False
+        self._passing_kind: Kind = Content
         self._parsers = [parser() for parser in parsing.parsers]
         for parser in self._parsers:
             parser.start(parsing.prompt, parsing.tools)
@@ -42,14 +43,29 @@ class ParserChain:
         """Changes the delta in place. Its `tool_calls` get at most one piece for each call."""
         text, is_last = delta.text, delta.finish_reason is not None
         if self._passes is not None and not is_last and self._passes(text):
-            if self._is_reasoning:
+            if self._passing_kind is Reasoning:
                 delta.text, delta.reasoning = "", text if self._parsing.include_reasoning else ""
+            elif self._passing_kind is ToolArguments:
+                self._fill_arguments(delta, text)
             return
-        parts: list[Part] = [Content(text)]
-        for parser in self._parsers:
-            parts = _read_content(parser, parts, is_last)
-        self._fill(delta, parts)
-        self._passes = self._find_shortcut()
+        if len(self._parsers) == 1 and text and not is_last:
+            parts = self._parsers[0].feed(text)
+        else:
+            parts = [Content(text)]
+            for parser in self._parsers:
+                parts = _read_content(parser, parts, delta.finish_reason)
+        if not parts:
+            delta.text = ""
+        elif len(parts) == 1 and type(parts[0]) is ToolArguments and self._num_calls:
+            self._fill_arguments(delta, parts[0].text)
+        else:
+            self._fill(delta, parts)
+        self._find_shortcut()
+
+    def _fill_arguments(self, delta: Delta, text: str) -> None:
+        delta.text = ""
+        if text and not self._is_dropping:
+            delta.tool_calls = (ToolCallDelta(self._num_calls - 1, text),)
 
     def _fill(self, delta: Delta, parts: list[Part]) -> None:
         ordered: list[DeltaPart] = []
@@ -79,7 +95,8 @@ class ParserChain:
                 return None
             self._num_calls += 1
             digits = hashlib.blake2s(f"{self._choice_id} {index}".encode(), digest_size=12).hexdigest()
-            return ToolCallDelta(index, "", self._parsing.new_call_id(digits, index, part.name), part.name)
+            call_id = self._parsing.new_call_id(digits, self._parsing.num_earlier_calls + index, part.name)
+            return ToolCallDelta(index, "", call_id, part.name)
         if not isinstance(part, ToolArguments):
             raise TypeError(f"a parser returned {part!r}, not Content, Reasoning, ToolCallStart or ToolArguments")
         if self._is_dropping:
@@ -88,30 +105,29 @@ class ParserChain:
             raise TypeError("a parser returned ToolArguments before any ToolCallStart")
         return ToolCallDelta(self._num_calls - 1, part.text)
 
-    def _find_shortcut(self) -> Callable[[str], bool] | None:
+    def _find_shortcut(self) -> None:
         """Most tokens are far from any tag; running the parsers on those would double a worker's cost."""
-        awaited = ""
-        for parser in self._parsers:
-            if not isinstance(parser, Reader) or parser.passing is None:
-                return None
-            kind, characters = parser.passing
-            awaited += characters
-            self._is_reasoning = kind is Reasoning
-            if self._is_reasoning:  # later parsers get none of it
-                break
-            if kind is not Content:
-                return None
-        return frozenset(awaited).isdisjoint
+        parsers = self._parsers
+        while parsers and isinstance(parsers[0], Reader) and parsers[0].passing is ALL_IS_CONTENT:
+            del parsers[0]  # it has nothing more to look for
+        first = parsers[0] if parsers else None
+        passing = ALL_IS_CONTENT if first is None else first.passing if isinstance(first, Reader) else None
+        if passing is None or (passing[0] is Content and len(parsers) > 1):
+            self._passes = None
+        else:
+            self._passing_kind, self._passes = passing[0], passing[1].isdisjoint
 
 
-def parse_text(parse: Callable[[Delta], None], text: str, is_last: bool) -> tuple[str, str, tuple[ToolCallDelta, ...]]:
+def parse_text(
+    parse: Callable[[Delta], None], text: str, is_last: bool, last_reason: FinishReason = "stop"
+) -> tuple[str, str, tuple[ToolCallDelta, ...]]:
     """The content, reasoning and calls that `ParserChain.parse` finds in text that came with no tokens."""
-    delta = Delta(0, text, [], [], None, finish_reason="stop" if is_last else None)  # type: ignore[arg-type]
+    delta = Delta(0, text, [], [], None, finish_reason=last_reason if is_last else None)  # type: ignore[arg-type]
     parse(delta)
     return delta.text, delta.reasoning, delta.tool_calls
 
 
-def _read_content(parser: Parser, parts: list[Part], is_last: bool) -> list[Part]:
+def _read_content(parser: Parser, parts: list[Part], finish_reason: str | None) -> list[Part]:
     """The parts, with what `parser` makes of each piece of content in that piece's place."""
     read: list[Part] = []
     for part in parts:
@@ -119,7 +135,9 @@ def _read_content(parser: Parser, parts: list[Part], is_last: bool) -> list[Part
             read.append(part)
         elif part.text != "":
             read += parser.feed(part.text)
-    return [*read, *parser.finish()] if is_last else read
+    if finish_reason is not None:
+        read += parser.finish(finish_reason == "length") if isinstance(parser, Reader) else parser.finish()
+    return read
 
 
 def _append(parts: list[Any], part: DeltaPart) -> None:

@@ -1,28 +1,19 @@
-"""Tool calls written as `{"name": ..., "arguments": ...}`, alone or in a list.
+"""Tool calls written as `{"name": ..., "arguments": ...}`, alone or in a list, with their keys in any order."""
 
-A call opens once its name is known and its arguments have begun; until then, whatever proves malformed is content.
-From then on the arguments go out as they are generated, character for character, valid or not.
-"""
-
-import re
-from collections.abc import Callable, Container
-from functools import partial
+from collections.abc import Container
 
 import msgspec
 
 from tailrace.plugins.parser import ToolArguments, ToolCallStart
+from tailrace.workers.parsers.notations.notation import read_json
 from tailrace.workers.parsers.reader import Reader, Reading
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
-_USUAL_KEYS = ("name", *_ARGUMENT_KEYS, "type", "id")
-# The next character that matters. "<" is never JSON outside a string: it is the tag after an unclosed bracket.
-_IN_STRING = re.compile(r'["\\]')
-_IN_BRACKETS = re.compile(r'["{}\[\]<]')
-_OUTSIDE = re.compile(r'["{}\[\]<,\s]')
+_USUAL_KEYS = ("name", *_ARGUMENT_KEYS, "type", "id", "function")
 
 
 class JsonCallReader(Reader):
-    def read_calls(self, known_names: Container[str] | None = None) -> Reading[bool]:
+    def read_objects(self, known_names: Container[str] | None) -> Reading[bool]:
         """True if a call opened. With `known_names` no tag has announced a call, so other JSON is just an answer."""
         yield from self.span()
         is_list = yield from self.accept("[")
@@ -37,17 +28,12 @@ class JsonCallReader(Reader):
                 break
         return called
 
-    def read_arguments(self, name: str) -> Reading[bool]:
-        """Open a call, and stream the object that comes next as its arguments. False if that is left unclosed."""
-        self._open_call(name, "")
-        return (yield from self._read_value(partial(self.give, ToolArguments)))
-
     def _open_call(self, name: str, arguments: str) -> None:
         self.held.clear()
         self.parts.append(ToolCallStart(name))
         self.give(ToolArguments, arguments)
 
-    def _read_call(self, known_names: Container[str] | None) -> Reading[bool]:
+    def _read_call(self, known_names: Container[str] | None, is_inner: bool = False) -> Reading[bool]:
         yield from self.span()
         if not (yield from self.accept("{")):
             return False
@@ -58,9 +44,16 @@ class JsonCallReader(Reader):
             if has_odd_key and known_names is not None:
                 return False
             if key in _ARGUMENT_KEYS and name and (yield from self.peek()) == "{":
-                if (yield from self.read_arguments(name)):
+                self._open_call(name, "")
+                if (yield from read_json(self)):
                     yield from self._skip_other_keys()
                 return True
+            if (
+                key == "function" and not is_inner and (yield from self.peek()) == "{"
+            ):  # the shape of a tool's definition
+                if called := (yield from self._read_call(known_names, is_inner=True)):
+                    yield from self._skip_other_keys()
+                return called
             if (value := (yield from self._hold_value())) is None:
                 return False
             if key == "name":
@@ -86,7 +79,6 @@ class JsonCallReader(Reader):
         while (yield from self._accept_after_spaces(",")):
             key = yield from self._read_key()
             if key in (None, "name", *_ARGUMENT_KEYS) or (yield from self._hold_value()) is None:
-                self.release()
                 return
             self.held.clear()
         if (yield from self.accept("}")):
@@ -109,33 +101,8 @@ class JsonCallReader(Reader):
 
     def _hold_value(self) -> Reading[str | None]:
         first = len(self.held)
-        is_whole = yield from self._read_value(self.held.append)
+        is_whole = yield from read_json(self, self.held.append)
         return ("".join(self.held[first:]) or None) if is_whole else None
-
-    def _read_value(self, sink: Callable[[str], None]) -> Reading[bool]:
-        """Pass one JSON value to `sink`, going by quotes and brackets alone. False if it is left unclosed."""
-        depth, in_string = 0, False
-        while (yield from self.peek()):
-            pattern = _IN_STRING if in_string else _IN_BRACKETS if depth else _OUTSIDE
-            found = pattern.search(self.text, self.at)
-            if found is None:
-                sink(self.take(len(self.text)))
-                continue
-            character = found[0]
-            if not in_string and (character == "<" or (not depth and character not in '"{[')):
-                sink(self.take(found.start()))
-                return not depth
-            sink(self.take(found.end()))
-            if character == "\\":
-                if (yield from self.peek()):
-                    sink(self.take(self.at + 1))
-            elif character == '"':
-                in_string = not in_string
-            else:
-                depth += 1 if character in "{[" else -1
-            if not depth and not in_string:
-                return True
-        return False
 
 
 def _as_string(value: str) -> str | None:

@@ -1,7 +1,7 @@
 """The base of our parsers. A format is written as one generator that reads the output from start to end.
 
-It pauses wherever the text runs out, so it never sees where the text was cut. Each character is read once. What has
-been read but not yet explained is `held`: it is dropped once it proves to be markup, and is otherwise content.
+It pauses wherever the text runs out, so it never sees where the text was cut. What has been read but not yet explained
+is `held`: it is dropped once it proves to be markup, and is otherwise content.
 """
 
 import re
@@ -9,16 +9,16 @@ from collections.abc import Callable, Generator
 from typing import TypeVar
 
 from tailrace.plugins.parser import Content, Parser, Part
+from tailrace.workers.parsers.markup import Markups
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]  # yields to wait for more text
+Kind = Callable[[str], Part]
+Passing = tuple[Kind, frozenset[str]]  # text with none of these characters would just come back as this kind
+Found = tuple[int, re.Match[str]]  # which of some `Markups`, and its fields
 
+ALL_IS_CONTENT: Passing = Content, frozenset()
 _SPACES = re.compile(r"\s*")
-
-
-def prompt_opens(prompt: str, opening: str) -> bool:
-    """Whether the chat template has already written the tag that opens the reasoning."""
-    return prompt.rstrip().endswith(opening)
 
 
 class Reader(Parser):
@@ -28,10 +28,10 @@ class Reader(Parser):
         self.text = ""
         self.at = 0
         self.ended = False
+        self.is_cut = False  # it has ended, and by `max_tokens`
         self.held: list[str] = []
         self.parts: list[Part] = []
-        self.passing: tuple[Callable[[str], Part], str] | None = None
-        """While set, text with none of these characters would just come back as this kind, and need not be fed."""
+        self.passing: Passing | None = None  # while this is set, the text that it describes need not be fed
         self._reading = self.read()
 
     def read(self) -> Reading[None]:
@@ -44,8 +44,8 @@ class Reader(Parser):
         next(self._reading, None)
         return self.parts
 
-    def finish(self) -> list[Part]:
-        self.ended = True
+    def finish(self, is_cut: bool = False) -> list[Part]:
+        self.ended, self.is_cut = True, is_cut
         return self.feed("")
 
     def peek(self) -> Reading[str]:
@@ -60,32 +60,72 @@ class Reader(Parser):
             if self.ended or not literal.startswith(self.text[self.at : self.at + len(literal)]):
                 return False
             yield
-        self.held.append(self.take(self.at + len(literal)))
+        self.held.append(literal)
+        self.at += len(literal)
         return True
 
     def span(self, characters: re.Pattern[str] = _SPACES) -> Reading[str]:
         """Hold and return the longest run of `characters`, a pattern of the form `[...]*`."""
         first = len(self.held)
-        while (yield from self.peek()):
+        while True:
             run = characters.match(self.text, self.at)
             assert run is not None
-            self.held.append(self.take(run.end()))
-            if self.at < len(self.text):
-                break
-        return "".join(self.held[first:])
-
-    def pass_until(self, marker: str, kind: Callable[[str], Part]) -> Reading[bool]:
-        """Give out the text before `marker` as `kind`, and hold the marker. False if the output ends first."""
-        while (end := self.text.find(marker, self.at)) < 0:
-            if self.ended:
-                self.give(kind, self.take(len(self.text)))
-                return False
-            self.give(kind, self.take(self._start_of_partial(marker)))
-            if self.at == len(self.text):
-                self.passing = kind, marker[0]
+            self.held.append(run[0])
+            self.at = run.end()
+            if self.at < len(self.text) or self.ended:
+                return "".join(self.held[first:])
             yield
-        self.give(kind, self.take(end))
-        return (yield from self.accept(marker))
+
+    def match(self, markups: Markups) -> Reading[Found | None]:
+        """The markup that comes next, which is left unread."""
+        while not self.ended:
+            if self.at < len(self.text):
+                found = markups.whole_or_start.match(self.text, self.at)
+                if found is None or found.lastindex:
+                    return found and markups.explain(found)
+            yield
+        found = markups.whole.match(self.text, self.at)
+        return found and markups.explain(found)
+
+    def skip(self, markups: Markups) -> Reading[bool]:
+        """Drop what is held and the markup, if that comes next or the output ends inside it."""
+        if found := (yield from self.match(markups)):
+            self.drop(found[1])
+        elif self.ended and markups.whole_or_start.match(self.text, self.at):
+            self.drop_the_rest()
+        else:
+            return False
+        return True
+
+    def find(self, markups: Markups, sink: Callable[[str], Passing | None]) -> Reading[Found | None]:
+        """Give `sink` the text before the next markup, which is left unread, as is one that the output ends inside.
+
+        `sink` returns what may pass from there on.
+        """
+        while True:
+            found = markups.whole_or_start.search(self.text, self.at)
+            if self.ended:
+                found = markups.whole.search(self.text, self.at) or found
+            passing = sink(self.take(found.start() if found else len(self.text)))
+            if found and found.lastindex:
+                return markups.explain(found)
+            if self.ended:
+                return None
+            if found is None:
+                self.passing = passing
+            yield
+
+    def pass_until(self, markups: Markups, kind: Kind) -> Reading[Found | None]:
+        """`find`, giving the text out as `kind`, after what is held."""
+        passing = kind, markups.first_characters
+
+        def sink(text: str) -> Passing | None:
+            if text:
+                self.held.append(text)
+                self.release(kind)
+            return None if self.held else passing
+
+        return self.find(markups, sink)
 
     def pass_the_rest(self) -> Reading[None]:
         self.release()
@@ -93,26 +133,30 @@ class Reader(Parser):
             self.give(Content, self.take(len(self.text)))
             if self.ended:
                 return
-            self.passing = Content, ""
+            self.passing = ALL_IS_CONTENT
             yield
 
     def take(self, end: int) -> str:
         text, self.at = self.text[self.at : end], end
         return text
 
-    def give(self, kind: Callable[[str], Part], text: str) -> None:
+    def give(self, kind: Kind, text: str) -> None:
         if text:
             self.parts.append(kind(text))
 
-    def release(self) -> None:
+    def release(self, kind: Kind = Content) -> None:
         """What is held was not markup after all."""
-        self.give(Content, "".join(self.held))
+        self.give(kind, "".join(self.held))
         self.held.clear()
 
-    def _start_of_partial(self, marker: str) -> int:
-        start = max(self.at, len(self.text) - len(marker) + 1)
-        while (start := self.text.find(marker[0], start)) >= 0:
-            if marker.startswith(self.text[start:]):
-                return start
-            start += 1
-        return len(self.text)
+    def hold(self, fields: re.Match[str]) -> None:
+        self.held.append(self.take(fields.start("end")))
+
+    def drop(self, fields: re.Match[str]) -> None:
+        """What is held, and the markup that has been found."""
+        self.held.clear()
+        self.at = fields.start("end")
+
+    def drop_the_rest(self) -> None:
+        self.held.clear()
+        self.at = len(self.text)

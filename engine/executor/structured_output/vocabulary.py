@@ -1,5 +1,6 @@
 """The model's tokens as llguidance sees them."""
 
+import re
 from itertools import takewhile
 from pathlib import Path
 
@@ -25,12 +26,29 @@ class Vocabulary:
         except ValueError as error:
             raise ValueError(f"this model's tokenizer does not support structured output: {error}") from None
         self._overruns: dict[bytes, list[int]] = {}
+        # llguidance's special tokens: those that the tokenizer calls so, and every added one in angle brackets.
+        self._special: dict[str, int] = {
+            each["content"]: each["id"] for each in added if self.tokenizer.is_special_token(each["id"])
+        }
+        spellings = "|".join(map(re.escape, sorted(self._special, key=len, reverse=True)))
+        self._special_pattern = re.compile(f"({spellings or '(?!)'})")
 
     def bytes_of(self, token: int) -> bytes:
         return self.tokenizer.decode_bytes([token])
 
     def tokens_of(self, text: bytes) -> list[int]:
         return self.known(self.tokenizer.tokenize_bytes(text, parse_special=True))
+
+    def id_of(self, token: int | str) -> int:
+        ids = self.tokens_of(token.encode()) if isinstance(token, str) else [token]
+        if len(ids) != 1 or not 0 <= ids[0] < self.size:
+            raise ValueError(f"{token!r} is not one of the model's tokens")
+        return ids[0]
+
+    def split(self, text: str) -> list[str | int]:
+        """The special tokens in a text, as ids, and the pieces between them."""
+        pieces: list[str] = self._special_pattern.split(text)
+        return [self._special.get(piece, piece) for piece in pieces if piece]
 
     def known(self, token_ids: list[int]) -> list[int]:
         """Up to the first that the model has no row for."""

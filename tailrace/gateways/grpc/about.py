@@ -69,6 +69,7 @@ class About:
         kv_role = (
             "kv_both" if produces and consumes else "kv_producer" if produces else "kv_consumer" if consumes else ""
         )
+        reasoning_parser = "" if settings.reasoning_parser == "none" else settings.reasoning_parser or ""
         return pb.GetServerInfoResponse(
             active_requests=requests.running + requests.waiting,
             uptime_seconds=time.monotonic() - self._began,
@@ -80,7 +81,9 @@ class About:
             data_parallel_size=1,
             block_size=TOKENS_PER_BLOCK,
             max_num_seqs=settings.max_num_seqs,
-            constrained_decoding_start="first_token",
+            engine_reasoning_parser=reasoning_parser,
+            # A parser that the template implies is not known here. The gateway then sets `grammar_from_first_token`.
+            constrained_decoding_start="after_reasoning" if reasoning_parser else "first_token",
         )
 
     async def loads(self, request: Any, context: Any) -> Any:

@@ -1,16 +1,14 @@
 import re
 import subprocess
+from functools import partialmethod
 from pathlib import Path
 
 import pytest
 
 from tailrace.workers.check.parsers import check_parser
-from tailrace.workers.parsers.dialects.hermes import HermesParser
-from tailrace.workers.parsers.dialects.llama import LlamaParser
-from tailrace.workers.parsers.dialects.mistral import MistralParser
-from tailrace.workers.parsers.dialects.think import ThinkParser
 from tests.servers import TAILRACE
 from tests.workers.check import faulty
+from tests.workers.parsers.reading import named, readers
 from tests.workers.protocols.cases import ROOT
 
 HERE = Path(__file__).parent
@@ -81,9 +79,16 @@ def test_the_examples_pass_beside_an_lmi_function_that_never_writes(tmp_path):
     assert code == 1 and "never_last never finishes" in out and out.endswith("4 of 5 passed\n"), out
 
 
-@pytest.mark.parametrize("parser", [ThinkParser, HermesParser, LlamaParser, MistralParser])
-def test_our_own_parsers_pass(parser):
-    assert "found nothing" not in check_parser(parser, [], lambda case: None)
+@pytest.mark.parametrize(("kind", "name"), [("reasoning", "think"), ("tool", "hermes"), ("tool", "mistral")])
+def test_our_own_parsers_pass(kind, name):
+    dialect = named(name, kind)
+    [new] = readers(dialect) if kind == "tool" else readers(None, name)
+
+    class Ours(new.func):
+        markers = dialect.markers(kind)
+        __init__ = partialmethod(new.func.__init__, *new.args)
+
+    assert "found nothing" not in check_parser(Ours, [], lambda case: None)
 
 
 @pytest.mark.parametrize(

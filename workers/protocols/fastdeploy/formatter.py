@@ -62,6 +62,8 @@ class ProcessedFormatter(Wrapper):
             if isinstance(self._processor, DataProcessor):
                 choice.progress.offered = step.token_ids, step.text
                 self._processor._progress[choice.request_id] = choice.progress
+            if step.finish_reason is not None and choice.progress.parse is not None:
+                choice.progress.parse = partial(choice.progress.parse, last_reason=step.finish_reason)  # type: ignore[call-arg]
             given = self._response_dict(choice, step)
             returned = yield self._process(given, **choice.keywords)
             is_last = step.finish_reason is not None

@@ -7,10 +7,14 @@ from google.protobuf.message import DecodeError
 from smg_grpc_proto import vllm_engine_pb2 as pb
 
 from tailrace.ipc.generation import Grammar, Prompt, Sampling
+from tailrace.workers.chat.builder import configured_dialects
 from tailrace.workers.job import Call, Context, Job
+from tailrace.workers.parsers.constraints import constrain
 from tailrace.workers.protocols.grpc.formatter import GrpcFormatter
 from tailrace.workers.protocols.grpc.kv_transfer import read_kv_transfer
 from tailrace.workers.protocols.grpc.tensors import read_images
+
+_TOKENS_OF_A_TAG = 32  # enough of a prompt's end to show whether it opens or closes the reasoning
 
 
 def read_request(call: Call, context: Context) -> Job:
@@ -25,6 +29,10 @@ def read_request(call: Call, context: Context) -> Job:
     sampling = _sampling(params)
     prompt = _prompt(request, context)
     call.body.clear()  # its tensors are large. Not sooner, since reading the prompt may make the handler start again.
+    # With this flag the gateway has written the reasoning into the grammar itself.
+    if sampling.grammar is not None and not params.grammar_from_first_token:
+        prompt_end = context.tokenizer.decode(prompt.token_ids[-_TOKENS_OF_A_TAG:])
+        sampling = constrain(sampling, configured_dialects(context)[0], prompt_end)
     return Job(
         id=f"grpc-{call.key}",
         prompts=[prompt],

@@ -22,6 +22,7 @@ from tailrace.plugins.trtllm_openai import BUILT_IN
 from tailrace.plugins.trtllm_results import GenerationResultBase
 from tailrace.workers.chat.builder import attach_parsers
 from tailrace.workers.job import Call, Context, Job
+from tailrace.workers.parsers.chain import Parsing
 from tailrace.workers.parsers.dialects import choose_dialect
 from tailrace.workers.plugins import Plugins
 
@@ -106,4 +107,4 @@ def _attach_parsers(job: Job, args: ChatPostprocArgs, context: Context) -> None:
         calling = choose_dialect("tool", args.tool_parser or settings.tool_call_parser, template, user_parsers)
     if reasoning or calling:
         prompt = job.prompt_texts[0] or context.tokenizer.decode(job.prompts[0].token_ids)
-        attach_parsers(job, reasoning, calling, prompt, args.tools or [], job.id, context)
+        attach_parsers(job, reasoning, calling, Parsing(prompt=prompt, tools=args.tools or []), job.id, context)

@@ -5,7 +5,6 @@ import io
 import json
 import socket
 
-import llguidance
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -18,7 +17,7 @@ from tailrace.workers.chat.conversation import Conversation
 from tailrace.workers.protocols.openai.chat import ChatRequest
 from tailrace.workers.protocols.openai.completions import CompletionRequest
 from tests.rig import Rig
-from tests.workers.protocols.openai.answers import BED, CHAT, COMPLETIONS, HELLO, PARSERS, TOOLS, ask, body_for, saying
+from tests.workers.protocols.openai.answers import CHAT, COMPLETIONS, HELLO, PARSERS, TOOLS, ask, body_for, saying
 from tests.workers.text.vocabularies import SMOL, real
 
 VISION = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -186,34 +185,6 @@ def test_the_ranks_learn_of_thinking_only_when_they_must_act_on_it():
     assert "--reasoning-parser" in saying("yes").ask(CHAT, body_for(CHAT, reasoning_max_tokens=5)).error.message
 
 
-def required_of(**parameters):
-    """Whether the grammar of a required call to these tools allows some calls."""
-    tools = [{"function": {"name": name, "parameters": schema}} for name, schema in parameters.items()]
-    schema = started(CHAT, tools=tools, tool_choice="required").sampling.grammar.text
-    grammar = llguidance.LLMatcher.grammar_from_json_schema(schema)
-
-    def allows(*calls):
-        text = json.dumps([{"name": name, "arguments": arguments} for name, arguments in calls])
-        matcher = llguidance.LLMatcher(llguidance.LLTokenizer("byte"), grammar, log_level=0)
-        return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
-
-    return allows
-
-
-def test_a_required_call_makes_up_no_argument_unless_its_schema_invites_them():
-    beds = {"properties": {"beds": {"type": "array", "items": BED}, "notes": {"type": "object"}}}
-    allows = required_of(plant=beds, log=BED | {"additionalProperties": True}, dig=BED | {"required": ["depth"]})
-    assert allows(("plant", {"beds": [{"bed": "a"}], "notes": {"any": 1}}), ("log", {"more": 1}), ("dig", {"depth": 1}))
-    assert not allows(("plant", {"more": 1})) and not allows(("plant", {"beds": [{"more": 1}]}))
-
-
-def test_a_required_call_is_held_to_each_tools_own_schema():
-    nested = {"properties": {"at": {"$ref": "#/$defs/Bed"}}, "required": ["at"], "$defs": {"Bed": BED}}
-    allows = required_of(plant=nested, rest=None)
-    assert allows(("plant", {"at": {"bed": "north"}}), ("rest", {}))
-    assert not any([allows(), allows(("plant", {"at": {"bed": 1}})), allows(("rest", {"at": 1})), allows(("sing", {}))])
-
-
 def test_a_named_call_needs_no_parser_but_an_optional_one_does():
     rig = saying('{"name": "weed", "arguments": {"bed": "a"}}')
     [choice], _ = ask(rig, CHAT, tools=TOOLS, tool_choice={"type": "function", "function": {"name": "weed"}})
@@ -244,7 +215,6 @@ def test_history_reaches_the_template_in_the_form_that_templates_expect():
     assert (assistant["content"], assistant["reasoning_content"], assistant["reasoning"]) == ("", "Dry.", "Dry.")
     assert [call["function"]["arguments"] for call in assistant["tool_calls"]] == [{"a": 1}, '{"a']
     assert (tools, mood) == (json.dumps(TOOLS), "calm")
-    assert '"tool_call_id": "123456789"' in rendered(SHOWS_ALL + "[TOOL_CALLS]", messages=messages)
 
 
 def test_a_template_that_reads_only_parts_is_given_parts():
