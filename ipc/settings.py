@@ -137,6 +137,13 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         float, Meta(gt=0, le=1), About("compute", "share of each GPU's memory to use")
     ] = 0.9
     enforce_eager: Annotated[bool, About("compute", "do not capture CUDA graphs")] = False
+    batch_invariant: Annotated[
+        bool | None,
+        About("compute", "the same bits under any load, on a GPU too (default: VLLM_BATCH_INVARIANT, or off)"),
+    ] = None
+    one_shot_all_reduce: Annotated[
+        bool, About("compute", "add up small tensors through the memory of GPUs that are peers, not through NCCL")
+    ] = False
     logprobs_mode: Annotated[
         Literal["raw_logprobs", "processed_logprobs"],
         About("compute", "the model's own logprobs, or those after the sampling settings"),
@@ -177,10 +184,13 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     seed: Annotated[Seed | None, About("scheduling", "the first seed for requests that give none", Scope.ALL)] = None
 
     num_postprocess_workers: Annotated[
-        int,
-        Meta(ge=0, le=256),
-        About("postprocessing", "size of the pool; 0 means 1", llm_aliases=("_num_postprocess_workers",)),
-    ] = 1
+        Annotated[int, Meta(ge=0, le=256)] | None,
+        About(
+            "postprocessing",
+            "size of the pool; 0 means 1 (default: 1, or by the cores with a GPU)",
+            llm_aliases=("_num_postprocess_workers",),
+        ),
+    ] = None
     plugin: Annotated[
         list[str],
         About(
@@ -246,8 +256,9 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         ),
     ] = []
     api_server_count: Annotated[
-        int, Meta(ge=1, le=64), About("serving", "gateway processes that share the HTTP port", Scope.SERVE)
-    ] = 1
+        Annotated[int, Meta(ge=1, le=64)] | None,
+        About("serving", "processes that share the HTTP port (default: 1, or by the cores with a GPU)", Scope.SERVE),
+    ] = None
     log_stats: Annotated[
         bool,
         About(
@@ -360,6 +371,12 @@ def check(settings: Settings) -> None:
         raise ValueError("--max-model-len must be at least 2: a token of prompt and one of output")
     if settings.replay and (settings.speculative or settings.quantization):
         raise ValueError("--replay runs no model, so --speculative and --quantization would do nothing")
+    if settings.one_shot_all_reduce and settings.batch_invariant:
+        raise ValueError(
+            "--one-shot-all-reduce adds small batches in an order of its own, so excludes --batch-invariant"
+        )
+    if settings.one_shot_all_reduce and (settings.nnodes or 1) > 1:
+        raise ValueError("--one-shot-all-reduce reads the other GPUs' memory, so needs them all on one host")
     if settings.replay_step_ms and not settings.replay:
         raise ValueError("--replay-step-ms needs --replay")
     if settings.plaintext_endpoint and not (settings.endpoint or "").startswith("tcp://"):

@@ -18,20 +18,28 @@ class RankGroup(ABC):
     def all_gather(self, tensor: Tensor) -> Tensor:
         """Every rank's contiguous tensor, stacked in rank order."""
 
+    @abstractmethod
+    def gather(self, tensor: Tensor) -> Tensor | None:
+        """The same, on rank 0 alone."""
+
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """The sum over ranks, taken in rank order so that no element's bits depend on the shape.
 
         It may be `tensor` itself, overwritten. The caller reads it before its next call, and never writes to it.
         """
-        first, *others = self.all_gather(tensor)
-        tensor.copy_(first)
-        for other in others:
-            tensor += other
-        return tensor
+        return tensor.copy_(add_in_order(self.all_gather(tensor)))
 
     def broadcast(self, tensor: Tensor) -> Tensor:
         """Rank 0's tensor."""
         return self.all_gather(tensor)[0]
+
+
+def add_in_order(parts: Tensor) -> Tensor:
+    """The sum along the first dimension, in place of the first part."""
+    total, *others = parts.unbind()
+    for other in others:
+        total += other
+    return total
 
 
 class SingleRank(RankGroup):
@@ -42,6 +50,8 @@ class SingleRank(RankGroup):
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         return tensor[None]
+
+    gather = all_gather
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         return tensor

@@ -7,38 +7,16 @@ from pathlib import Path
 
 import psutil
 import torch
-from torch import Tensor, distributed
+from torch import distributed
 from torch.distributed import FileStore, PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from tailrace.engine.distributed.group import RankGroup, SingleRank
+from tailrace.engine.distributed.nccl import NcclGroup, OneShotGroup, OrderedGroup
 from tailrace.engine.distributed.shared_memory import IS_SUPPORTED, SharedMemoryGroup
+from tailrace.engine.distributed.torch_group import TorchGroup
 from tailrace.ipc.control import Start
 
 _MEETING_TIME = timedelta(minutes=30)  # another host may first have to download the weights
-
-
-class GlooGroup(RankGroup):
-    """It keeps the sum in rank order: gloo's own all-reduce rounds by the batch's size from three ranks on."""
-
-    def __init__(self) -> None:
-        self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
-
-    def all_gather(self, tensor: Tensor) -> Tensor:
-        gathered = tensor.new_empty((self.size, *tensor.shape))
-        distributed.all_gather(list(gathered), tensor)
-        return gathered
-
-
-class NcclGroup(GlooGroup):
-    """Its collectives are queued on the device, and can be captured in a graph."""
-
-    def all_reduce(self, tensor: Tensor) -> Tensor:
-        distributed.all_reduce(tensor)
-        return tensor
-
-    def broadcast(self, tensor: Tensor) -> Tensor:
-        distributed.broadcast(tensor, src=0)
-        return tensor
 
 
 class Rendezvous:
@@ -76,10 +54,12 @@ class Rendezvous:
             timeout=timedelta(seconds=max(start.settings.step_timeout, 60)),  # the scheduler's deadline comes first
             device_id=device if is_cuda else None,
         )
+        if is_cuda and start.settings.one_shot_all_reduce:
+            return OneShotGroup(device)
         if is_cuda:
-            return NcclGroup()
+            return OrderedGroup() if start.settings.batch_invariant else NcclGroup()
         if start.store is not None or not IS_SUPPORTED:
-            return GlooGroup()
+            return TorchGroup()
         path = Path(start.folder, f"exchange-{start.incarnation}")
         return SharedMemoryGroup(path, start.index, self._size, distributed.barrier, start.settings.step_timeout)
 

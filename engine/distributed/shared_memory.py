@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tailrace.engine.distributed.group import RankGroup
-from tailrace.engine.kernels import usable_cores
+from tailrace.ipc.cores import usable_cores
 
 IS_SUPPORTED = sys.platform == "linux"
 _SLOT_BYTES = 2**19
@@ -70,13 +70,20 @@ class SharedMemoryGroup(RankGroup):
         path.unlink(missing_ok=True)
 
     def all_gather(self, tensor: Tensor) -> Tensor:
-        gathered = tensor.new_empty((self.size, *tensor.shape))
-        ours = tensor.view(-1).view(torch.uint8).numpy()
-        everyones = gathered.view(self.size, -1).view(torch.uint8).numpy()
-        for start in range(0, len(ours), _SLOT_BYTES):
-            piece = slice(start, start + _SLOT_BYTES)
-            everyones[:, piece] = self._exchange(ours[piece], self._slots)
+        self._gather_into(gathered := tensor.new_empty((self.size, *tensor.shape)), tensor)
         return gathered
+
+    def gather(self, tensor: Tensor) -> Tensor | None:
+        self._gather_into(gathered := None if self.rank else tensor.new_empty((self.size, *tensor.shape)), tensor)
+        return gathered
+
+    def _gather_into(self, gathered: Tensor | None, tensor: Tensor) -> None:
+        ours = tensor.view(-1).view(torch.uint8).numpy()
+        everyones = None if gathered is None else gathered.view(self.size, -1).view(torch.uint8).numpy()
+        for start in range(0, len(ours), _SLOT_BYTES):
+            parts = self._exchange(ours[start : start + _SLOT_BYTES], self._slots)
+            if everyones is not None:
+                everyones[:, start : start + _SLOT_BYTES] = parts
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         if tensor.dtype != torch.float32:

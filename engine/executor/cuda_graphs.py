@@ -17,24 +17,23 @@ Pass = Callable[[], Tensor]
 Recorder = Callable[[Pass], Pass]  # the result repeats the pass; what it returns is valid until the next one
 Graph = tuple[InputBuffers, Pass]
 
-MAX_GRAPH_TOKENS = 512
-_DECODE_SIZES = (1, 2, 4, 8, *range(16, 128, 16), *range(128, MAX_GRAPH_TOKENS + 1, 32))
-_MIXED_SIZES = (4, 8, 16, 32, 64, 128, 192, 256, 384, MAX_GRAPH_TOKENS)  # for drafts and short prompts
+_DECODE_SIZES = (1, 2, 4, 8, *range(16, 128, 16), *range(128, 513, 32))
+# For drafts and prompts. A longer step keeps the GPU busy for longer than Python takes to launch its kernels.
+_MIXED_SIZES = (4, 8, 16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 1024, 1280, 1536, 2048)
 
 
 class CudaGraphs:
     """The graphs of one model. `capture` makes one from its number of tokens and the most that a row may have."""
 
-    def __init__(self, capture: Callable[[int, int], Graph], max_tokens: int) -> None:
-        self._decode_sizes, self._mixed_sizes = (
-            sizes[: bisect_left(sizes, max_tokens) + 1] for sizes in (_DECODE_SIZES, _MIXED_SIZES)
-        )
+    def __init__(self, capture: Callable[[int, int], Graph], max_tokens: int, max_sequences: int) -> None:
+        self._decode_sizes = _DECODE_SIZES[: bisect_left(_DECODE_SIZES, min(max_tokens, max_sequences)) + 1]
+        self._mixed_sizes = _MIXED_SIZES[: bisect_left(_MIXED_SIZES, max_tokens) + 1]
         keys = [(size, 1) for size in self._decode_sizes] + [(size, size) for size in self._mixed_sizes]
         # The largest comes first, so that the others fit in its memory.
         self._graphs = {key: capture(*key) for key in sorted(keys, reverse=True)}
 
     def find(self, rows: Rows) -> Graph | None:
-        is_decode = rows.num_tokens == len(rows.slots)
+        is_decode = rows.num_tokens == len(rows.slots) <= self._decode_sizes[-1]
         sizes = self._decode_sizes if is_decode else self._mixed_sizes
         if rows.num_tokens > sizes[-1]:
             return None

@@ -35,8 +35,8 @@ class _Columns(Generic[Column]):
 class InputBuffers:
     """Room for so many tokens and sequences, at fixed addresses. Rows that need less are padded.
 
-    Each row is one sequence, with all of its tokens. Each padding token is a further sequence, which writes to the
-    spare block and to no state, and whose result is dropped. The sequences that are left after those own no tokens.
+    Each row is one sequence, with all of its tokens. The sequences after those own no tokens, and the padding
+    tokens belong to no sequence: they write to the spare block, no state hears of them, and their results are garbage.
     """
 
     def __init__(self, num_tokens: int, num_sequences: int, table: DeviceBlockTable, spare_block: int) -> None:
@@ -97,6 +97,4 @@ class InputBuffers:
         own.token_ids[num_tokens:] = own.positions[num_tokens:] = 0
         for column, spare_slot in zip(own.slot_mappings, self._spare_slots, strict=True):
             column[num_tokens:] = spare_slot
-        padding = np.arange(len(own.query_starts) - num_rows)
-        own.query_starts[num_rows:] = np.minimum(num_tokens + padding, len(own.token_ids))
-        own.context_lengths[num_rows:] = 1
+        own.query_starts[num_rows:], own.context_lengths[num_rows:] = num_tokens, 0

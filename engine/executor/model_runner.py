@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from tailrace.engine.executor.block_table import DeviceBlockTable
 from tailrace.engine.executor.cache_layout import CacheLayout
-from tailrace.engine.executor.cuda_graphs import MAX_GRAPH_TOKENS, CudaGraphs, Pass, Recorder
+from tailrace.engine.executor.cuda_graphs import CudaGraphs, Pass, Recorder
 from tailrace.engine.executor.device_copy import Indices, upload
 from tailrace.engine.executor.input_batch import InputBatch, Rows
 from tailrace.engine.executor.input_buffers import InputBuffers
@@ -25,20 +25,19 @@ class ModelRunner:
         self.layout = CacheLayout(model, capacity.windows)
         self.caches = self.layout.new_caches(capacity.pool_size + 1, capacity.num_states + 1)
         self.max_token_id: int | None = None  # if set, larger ids are read as this one
-        num_rows = max(batch.num_slots, MAX_GRAPH_TOKENS)
-        self._table = DeviceBlockTable(batch.block_table, self.layout.views, num_rows, self.device)
+        self._table = DeviceBlockTable(batch.block_table, self.layout.views, batch.num_slots, self.device)
         self._eager = self._new_buffers(1, 1)
         self._graphs: CudaGraphs | None = None
 
     def capture_graphs(self, recorder: Recorder, max_tokens: int) -> None:
-        """From now on, a step of up to `max_tokens` tokens replays a recorded pass."""
+        """From now on, all but the longest steps replay a recorded pass. None has more than `max_tokens` tokens."""
 
         def capture(num_tokens: int, max_query_length: int) -> tuple[InputBuffers, Pass]:
-            buffers = self._new_buffers(num_tokens, num_tokens)
+            buffers = self._new_buffers(num_tokens, min(num_tokens, self.batch.num_slots))
             paged = buffers.paged_batch(max_query_length)
             return buffers, recorder(lambda: self._run(buffers.token_ids, paged))
 
-        self._graphs = CudaGraphs(capture, max_tokens)
+        self._graphs = CudaGraphs(capture, max_tokens, self.batch.num_slots)
 
     def forward(self, rows: Rows, last_drawn: Tensor | None = None) -> Tensor:
         """`[tokens, hidden]`, valid until the next call. `last_drawn` holds the tokens that the host has not seen."""
@@ -64,8 +63,8 @@ class ModelRunner:
             return ours
         widths = [len(shard) for shard in self.model.vocab_ranges]
         padding = max(widths) - ours.shape[1]
-        parts = self.group.all_gather(functional.pad(ours, (0, padding)) if padding else ours.contiguous())
-        if self.group.rank:
+        parts = self.group.gather(functional.pad(ours, (0, padding)) if padding else ours.contiguous())
+        if parts is None:
             return ours
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
 

@@ -12,6 +12,7 @@ from tailrace.engine.executor.cache_sizing import agree_on_groups, size_cache
 from tailrace.engine.executor.cuda_graphs import GraphRecorder
 from tailrace.engine.executor.executor import Executor
 from tailrace.engine.executor.input_batch import InputBatch
+from tailrace.engine.executor.kernel_check import check_kernels
 from tailrace.engine.executor.model_runner import ModelRunner
 from tailrace.engine.executor.sampling.sampler import Sampler
 from tailrace.engine.executor.spec_decode.draft_model import ModelDrafter, RecurrentDrafter
@@ -53,11 +54,14 @@ def _load_rank(start: Start, on_progress: Callable[[int, int], None]) -> Rank:
     taken_before = _taken_memory(device)
     steps_in_flight = sizes.steps_in_flight(settings, device.type)
     num_threads = settings.num_threads or max(1, usable_cores() // start.num_local_ranks)
-    backend = select_backend(settings.backend, device, settings.dtype, settings.quantization, num_threads)
+    invariant = bool(settings.batch_invariant)
+    backend = select_backend(settings.backend, device, settings.dtype, settings.quantization, num_threads, invariant)
     rendezvous = Rendezvous(start)
     group = rendezvous.form_group(device)
     draft = _load_draft(start, backend) if group.rank == 0 else None
     model = _load(start, start.model.folder, backend, group, on_progress)
+    if invariant and not model.is_batch_invariant:
+        raise ValueError("--batch-invariant needs a native family: transformers' own layers round by the batch")
     rendezvous.wait_for_all("loaded")
 
     _check_kv_transfer(start, model, draft)
@@ -81,7 +85,7 @@ def _load_rank(start: Start, on_progress: Callable[[int, int], None]) -> Rank:
     runner = ModelRunner(model, batch, capacity)
     draft_runner = ModelRunner(draft, batch, capacity) if draft else None
     # A rank that fell back to plain torch pads no batch, so its collectives would not match those of a graph.
-    if rendezvous.least("graphs", int(backend.name == "cuda" and not settings.enforce_eager)):
+    if rendezvous.least("graphs", int(backend.is_capturable and not settings.enforce_eager)):
         _capture_graphs(start, runner, draft_runner)
     rendezvous.wait_for_all("cached")
     drafters = _speculative_drafters(start, runner, draft_runner)
@@ -148,7 +152,9 @@ def _check_kv_transfer(start: Start, *models: Model | None) -> None:
 
 
 def _warm_up(start: Start, model: Model, draft: Model | None, no_cache: Capacity) -> None:
-    torch.cuda.empty_cache()  # of what loading left behind
+    for each in filter(None, (model, draft)):
+        check_kernels(each, no_cache.max_num_batched_tokens, start.settings.max_num_seqs, start.model.max_model_len)
+    torch.cuda.empty_cache()  # of what loading and the check left behind
     largest = no_cache.max_num_batched_tokens, sizes.max_draws(start.settings)
     batch = InputBatch(start.settings.max_num_seqs, start.model.max_model_len, len(no_cache.windows))
     warm_up(ModelRunner(model, batch, no_cache), *largest, _reports_processed(start))
@@ -159,7 +165,7 @@ def _warm_up(start: Start, model: Model, draft: Model | None, no_cache: Capacity
 def _capture_graphs(start: Start, *runners: ModelRunner | None) -> None:
     for runner in runners:
         if runner and runner.model.is_capturable:
-            runner.capture_graphs(GraphRecorder(), sizes.max_draws(start.settings))
+            runner.capture_graphs(GraphRecorder(), sizes.tokens_per_step(start.settings, "cuda"))
 
 
 def _speculative_drafters(start: Start, runner: ModelRunner, draft_runner: ModelRunner | None) -> list[Drafter]:

@@ -18,8 +18,7 @@ from tailrace.ipc.token_ids import pack
 
 
 def warm_up(runner: ModelRunner, num_tokens: int, num_draws: int, reports_processed: bool = False) -> None:
-    """Afterwards every kernel is compiled, and the allocator holds all that a step needs besides the cache."""
-    _seconds(runner, 1)  # a single token has kernels of its own
+    """Runs the largest step, so that the allocator holds all that a step needs besides the cache."""
     batch = runner.batch
     lengths = [min(batch.max_model_len, num_tokens - start) for start in range(0, num_tokens, batch.max_model_len)]
     with _dummy_rows(runner, lengths[: batch.num_slots]) as rows:

@@ -9,8 +9,8 @@ from tailrace.engine.kernels.backend import (
     Matrix,
     PagedBatch,
 )
-from tailrace.engine.kernels.cores import usable_cores
 from tailrace.engine.kernels.select import select_backend
+from tailrace.ipc.cores import usable_cores
 
 __all__ = [
     "TOKENS_PER_BLOCK",

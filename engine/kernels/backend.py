@@ -6,6 +6,7 @@ depends on that row alone, and in attention on the earlier tokens of its own seq
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -38,7 +39,7 @@ class PagedBatch:
 
     positions: Tensor  # [tokens]: the row of the rotary table
     slots: tuple[Tensor, ...]  # by group, [tokens]: block * TOKENS_PER_BLOCK + offset, where the token is cached
-    query_starts: Tensor  # [sequences + 1]: from 0 to the number of tokens
+    query_starts: Tensor  # [sequences + 1]: from 0; any tokens past the last are padding, whose results may be NaN
     context_lengths: Tensor  # [sequences]: this step's tokens included
     block_tables: tuple[Tensor, ...]  # by group, [sequences, blocks]
     state_sources: Tensor  # [sequences]
@@ -134,7 +135,10 @@ class Backend(ABC):
     dtype: torch.dtype  # of activations; norm weights are float32, and packed weights may be narrower
     cache_dtype: torch.dtype
     recurrent: RecurrentKernels
-    is_moe_capturable = False  # `moe` never makes the host wait for the device, so it may go in a CUDA graph
+    is_capturable = False  # no operation makes the host wait for the device, so a pass may go in a CUDA graph
+    is_batch_invariant = False  # a row has the same bits whatever else is in the batch, and however a prompt is chunked
+    # If set, each kernel that is called in this context is compared with its twin, and gives way to it on a fault.
+    checking: Callable[[], AbstractContextManager[None]] | None = None
 
     @abstractmethod
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:

@@ -54,6 +54,7 @@ class ExpertsSpec:
     activation: Activation = SILU
     is_gated: bool = True
     has_bias: bool = False
+    num_elsewhere: int = 0  # the experts that only other ranks hold
 
 
 class ExpertWeights(NamedTuple):

@@ -6,10 +6,10 @@ import torch
 
 from tailrace.engine.kernels import cuda
 from tailrace.engine.kernels.backend import Backend
-from tailrace.engine.kernels.cores import usable_cores
 from tailrace.engine.kernels.cpu.backend import CpuBackend
 from tailrace.engine.kernels.cpu.levels import choose_level
 from tailrace.engine.kernels.plain import PlainBackend
+from tailrace.ipc.cores import usable_cores
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +23,7 @@ def select_backend(
     dtype: torch.dtype | str = "auto",
     quantization: str | None = None,
     num_threads: int | None = None,
+    batch_invariant: bool = False,
 ) -> Backend:
     """`dtype` is the precision asked of the weights. `num_threads` is this rank's share; by default, every core."""
     device = torch.device(device)
@@ -33,6 +34,8 @@ def select_backend(
         raise ValueError(f"unknown quantization {quantization!r}; only int8 is supported")
     if name in ("cpu", "cuda") and name != device.type:
         raise ValueError(f"the {name} kernels cannot run on device {device.type}")
+    if batch_invariant and name == "plain":
+        raise ValueError("--batch-invariant needs the cpu or cuda kernels: plain torch rounds by the batch")
     if num_threads is None:
         num_threads = usable_cores()
     if num_threads < 1:
@@ -47,6 +50,8 @@ def select_backend(
                     f"quantization {quantization} needs the cpu kernels" if quantization else "cannot use cpu kernels"
                 )
                 raise ValueError(f"{wanted}: {reason}") from None
+            if batch_invariant:
+                raise ValueError(f"--batch-invariant needs the cpu kernels: {reason}") from None
             logger.warning("Running on plain torch instead of the CPU kernels, several times slower: %s", reason)
     if quantization:
         raise ValueError(f"quantization {quantization} needs the cpu kernels, not {name} on device {device.type}")
@@ -56,7 +61,7 @@ def select_backend(
         return PlainBackend(device, weight_dtype or torch.float32)
     if name == "plain" or device.type != "cuda":
         return PlainBackend(device, weight_dtype or torch.bfloat16)
-    return cuda.load_backend(device, weight_dtype or torch.bfloat16, required=name == "cuda")
+    return cuda.load_backend(device, weight_dtype or torch.bfloat16, name == "cuda", batch_invariant)
 
 
 class _Unavailable(Exception):

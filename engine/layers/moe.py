@@ -71,7 +71,8 @@ class RoutedExperts:
             own, features = range(num_experts), loader.split(width, "features of an expert")[group.rank]
         whole = ExpertsSpec(range(num_experts), width, hidden_size, activation, gated, bias)
         read = expert_reader(loader, whole, features, layout or StackedLayout())
-        self._experts = self._backend.pack_experts(replace(whole, own=own, width=len(features)), read)
+        spec = replace(whole, own=own, width=len(features), num_elsewhere=num_experts - len(own))
+        self._experts = self._backend.pack_experts(spec, read)
 
     def __call__(
         self,
@@ -116,7 +117,6 @@ class Moe(Layer):
     ) -> None:
         super().__init__(loader, norm)
         self._router, self._experts, self._shared = router, experts, shared
-        self.is_capturable = self.backend.is_moe_capturable
 
     def forward(self, residual: Tensor, update: Tensor | None, batch: PagedBatch, cache: LayerCache | None) -> Tensor:
         x = self.norm(residual, update)

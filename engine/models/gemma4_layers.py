@@ -31,7 +31,6 @@ class MlpAndExperts(Layer):
         self._router = Router(router.at("proj"), size, count, Routing(top_k), expert_scales=scales)
         self._mlp, self._experts = mlp, RoutedExperts(layer.at("experts"), count, size, width, activation=GELU_TANH)
         self._mlp_norm, self._experts_norm = (config.norm(layer.at(f"post_feedforward_layernorm_{n}")) for n in (1, 2))
-        self.is_capturable = self.backend.is_moe_capturable
 
     def forward(self, residual: Tensor, update: Tensor | None, batch: PagedBatch, cache: LayerCache | None) -> Tensor:
         dense = self._mlp_norm(self._mlp.forward(residual, update, batch, None))

@@ -81,7 +81,6 @@ class InputWeightedMoe(Layer):
         layout = StackedLayout(is_transposed=True)
         self._experts = RoutedExperts(loader.at("experts"), count, norm.size, width, layout=layout)
         self._shared = SharedExpert(loader.at("shared_expert"), norm.size, width)
-        self.is_capturable = self.backend.is_moe_capturable
 
     def forward(self, residual: Tensor, update: Tensor | None, batch: PagedBatch, cache: LayerCache | None) -> Tensor:
         x = self.norm(residual, update)

@@ -22,6 +22,7 @@ class Model(ABC):
     hidden_size: int
     cache_specs: list[CacheSpec]  # one for each layer that has a cache, in order
     is_capturable: bool  # no host wait or data-dependent shape of its own, so it may go in a CUDA graph
+    is_batch_invariant = True  # on a back end that is
     tower: Tower | None = None
 
     def new_caches(self, num_blocks: int, num_state_slots: int = 1) -> list[LayerCache]:

@@ -10,6 +10,7 @@ from contextlib import ExitStack, asynccontextmanager
 from tailrace.ipc.control import Start
 from tailrace.ipc.settings import Settings, check
 from tailrace.launcher.addresses import addresses_in, plan_ports
+from tailrace.launcher.defaults import with_defaults
 from tailrace.launcher.model import resolve_model
 from tailrace.launcher.multinode.cluster import Cluster
 from tailrace.launcher.multinode.topology import find_task, forget_job
@@ -23,7 +24,7 @@ async def launch(
     settings: Settings, gateways: Sequence[str] = (), listener: int | None = None
 ) -> AsyncIterator[tuple[Supervisor, Start]]:
     """Start every process side by side. The block is entered at once; `until_started` waits for them."""
-    check(settings)
+    check(settings := with_defaults(settings))
     task = find_task(settings)
     assert task is None or task.index == 0, "serve_if_not_first comes first"
     ports = plan_ports(settings, task)

@@ -225,7 +225,7 @@ def _modules(settings: Settings, gateways: Sequence[str]) -> dict[Slot, str]:
         "rank": [rank_module(settings)] * settings.tensor_parallel_size,
         "router": ["tailrace.workers.router"],
         "scheduler": ["tailrace.engine.scheduler"],
-        "worker": ["tailrace.workers"] * max(1, settings.num_postprocess_workers),
+        "worker": ["tailrace.workers"] * (settings.num_postprocess_workers or 1),
         "gateway": gateways,
     }
     return {(role, index): module for role, modules in by_role.items() for index, module in enumerate(modules)}

@@ -5,6 +5,7 @@ replays a graph with the tensors and scalars of its capture. Plain torch stands 
 """
 
 from contextlib import contextmanager
+from dataclasses import fields, is_dataclass
 from functools import partial
 from types import SimpleNamespace
 
@@ -13,6 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from tailrace.engine.kernels.plain import PlainBackend
+from tailrace.engine.kernels.plain_recurrent import PlainRecurrent
 
 GPU = torch.device("cuda", 0)
 MEMORY = 4 * 2**30
@@ -24,6 +26,8 @@ _MAY_MIX = {"copy_", "__getitem__", "__setitem__", "__set__"}
 def _tensors(value):
     if isinstance(value, Tensor):
         return [value]
+    if is_dataclass(value) and not isinstance(value, type):
+        value = [getattr(value, field.name) for field in fields(value)]
     parts = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
     return [tensor for part in parts for tensor in _tensors(part)]
 
@@ -42,14 +46,29 @@ def _names_gpu(place):
     return _memory_of(place) == "gpu" if isinstance(place, Tensor) else torch.device(place).type == "cuda"
 
 
-class Kernels(PlainBackend):
-    name = "cuda"
+def _as_one_launch(twin):
+    """A twin that reads a batch or a choice on the host stands in for a kernel that reads it on the device."""
 
-    def attention(self, qkv, spec, cache, batch):
-        """As one launch, which reads the lengths on the device."""
-        attend = partial(super().attention, qkv, spec, cache, batch)
-        columns = batch.positions, *batch.slots, batch.query_starts, batch.context_lengths, *batch.block_tables
-        return handle_torch_function(lambda *_: attend(), [qkv], qkv, spec.rotary, cache.keys, *columns)
+    def launch(self, *arguments):
+        return handle_torch_function(lambda *_: twin(self, *arguments), arguments[:1], *_tensors(arguments))
+
+    return launch
+
+
+class RecurrentKernels(PlainRecurrent):
+    causal_conv, delta_rule, mamba2 = map(
+        _as_one_launch, (PlainRecurrent.causal_conv, PlainRecurrent.delta_rule, PlainRecurrent.mamba2)
+    )
+
+
+class Kernels(PlainBackend):
+    name, is_capturable = "cuda", True
+
+    def __init__(self, device, dtype, is_batch_invariant):
+        super().__init__(device, dtype)
+        self.recurrent = RecurrentKernels()
+
+    attention, mla, moe = map(_as_one_launch, (PlainBackend.attention, PlainBackend.mla, PlainBackend.moe))
 
 
 class Graph:

@@ -2,22 +2,29 @@ import pytest
 import torch
 
 from tailrace.engine.kernels import select_backend
-from tests.engine.kernels.cuda.agreement import Arithmetic, Sampling
+from tests.engine.kernels.cuda.agreement import Arithmetic, Attention, Experts, Sampling
+from tests.engine.kernels.cuda.invariance import Invariance
 from tests.engine.kernels.cuda.recurrent import Recurrent
 
 
-def checked_backend(dtype):
+def on_the_gpu(dtype, **options):
     torch.cuda.set_device(0)
-    return select_backend("cuda", "cuda:0", dtype)
+    return select_backend("cuda", "cuda:0", dtype, **options)
 
 
-class TestArithmetic(Arithmetic, Recurrent):
+class TestArithmetic(Arithmetic, Attention, Experts, Recurrent):
     @pytest.fixture(params=["bfloat16", "float16", "float32"])
     def backend(self, request):
-        return checked_backend(request.param)
+        return on_the_gpu(request.param)
 
 
 class TestSampling(Sampling):
     @pytest.fixture
     def backend(self):
-        return checked_backend("bfloat16")
+        return on_the_gpu("bfloat16")
+
+
+class TestInvariance(Invariance):
+    @pytest.fixture(params=["bfloat16", "float32"])
+    def backend(self, request):
+        return on_the_gpu(request.param, batch_invariant=True)

@@ -2,57 +2,100 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from tailrace.engine.kernels.activation import SILU, Activation
-from tailrace.engine.kernels.backend import AttentionSpec, LayerCache, Matrix, PagedBatch
-from tailrace.engine.kernels.cuda import attention, cache_write, matmul, norm, sampling
+from tailrace.engine.kernels.backend import AttentionSpec, LayerCache, Matrix, PagedBatch, SplitNorm
+from tailrace.engine.kernels.cuda import attention, cache_write, matmul, matvec, norm, sampling
+from tailrace.engine.kernels.cuda.activation import activate
+from tailrace.engine.kernels.cuda.experts import choose_experts, mix_experts
+from tailrace.engine.kernels.cuda.gpu import Gpu
 from tailrace.engine.kernels.cuda.recurrent import CudaRecurrent
+from tailrace.engine.kernels.experts import Experts, PlainExperts, Routing
 from tailrace.engine.kernels.plain import PlainBackend, PlainCache, PlainMatrix
 
 
 class CudaBackend(PlainBackend):
-    """Triton launches on the current device, which must be this one. On a CPU it needs Triton's interpreter."""
+    """Triton launches on the current device, which must be this one. On a CPU it needs Triton's interpreter.
+
+    Every public method that it overrides counts as a kernel, and so comes under the check at start-up.
+    """
 
     name = "cuda"
+    is_capturable = True
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, is_batch_invariant: bool = False) -> None:
         super().__init__(device, dtype)
         self.recurrent = CudaRecurrent()
-        is_gpu = device.type == "cuda"
-        self.num_multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count if is_gpu else 4
+        self.gpu, self.is_batch_invariant = Gpu.of(device), is_batch_invariant
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        assert isinstance(matrix, PlainMatrix)
-        return matmul.multiply_row(x, matrix, self.dtype) if len(x) == 1 else super().linear(x, matrix)
+        return self._product(x, matrix, self.dtype)
 
     def logits(self, x: Tensor, matrix: Matrix) -> Tensor:
-        assert isinstance(matrix, PlainMatrix)
-        return matmul.multiply_row(x, matrix, torch.float32) if len(x) == 1 else super().logits(x, matrix)
+        return self._product(x, matrix, torch.float32)
 
     def gated_linear(self, x: Tensor, matrix: Matrix, activation: Activation = SILU) -> Tensor:
+        return self._product(x, matrix, self.dtype, activation, is_gated=True)
+
+    def activated_linear(self, x: Tensor, matrix: Matrix, activation: Activation) -> Tensor:
+        return self._product(x, matrix, self.dtype, activation)
+
+    def _product(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        dtype: torch.dtype,
+        activation: Activation | None = None,
+        is_gated: bool = False,
+    ) -> Tensor:
         assert isinstance(matrix, PlainMatrix)
-        if activation != SILU:
-            return super().gated_linear(x, matrix, activation)
+        if self.is_batch_invariant:  # cuBLAS chooses by the number of rows how to split a sum
+            return matmul.multiply(x, matrix, dtype, activation, is_gated, self.gpu)
         if len(x) == 1:
-            return matmul.multiply_row(x, matrix, self.dtype, is_gated=True)
-        return matmul.gate(super().linear(x, matrix))
+            return matvec.multiply_row(x, matrix, dtype, activation, is_gated, self.gpu)
+        product = functional.linear(x, matrix.weight, matrix.bias)
+        return activate(product, activation, is_gated, self.gpu) if activation else product.to(dtype)
+
+    def route(self, x: Tensor, router: Matrix, routing: Routing) -> tuple[Tensor, Tensor]:
+        assert isinstance(router, PlainMatrix)
+        multiply = matvec.multiply_row if len(x) == 1 and not self.is_batch_invariant else matmul.multiply
+        return choose_experts(multiply(x, router, torch.float32, None, False, self.gpu), routing)
+
+    def moe(
+        self,
+        x: Tensor,
+        experts: Experts,
+        chosen: Tensor,
+        weights: Tensor,
+        shared: Tensor | None = None,
+        shared_gate: Tensor | None = None,
+    ) -> Tensor:
+        assert isinstance(experts, PlainExperts)
+        return mix_experts(x, experts, chosen, weights, shared, shared_gate, self.gpu)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return norm.rms_norm(x, None, weight, eps)
+        return norm.rms_norm(x, None, weight, eps, self.gpu)
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return norm.rms_norm(x, residual, weight, eps)
+        return norm.rms_norm(x, residual, weight, eps, self.gpu)
+
+    def sum_squares(self, x: Tensor, norms: tuple[SplitNorm, ...]) -> Tensor:
+        return norm.sum_squares(x, norms, self.gpu)
+
+    def split_rms_norm(self, x: Tensor, sums: Tensor, norms: tuple[SplitNorm, ...]) -> Tensor:
+        return norm.split_rms_norm(x, sums, norms, self.gpu)
 
     def attention(self, qkv: Tensor, spec: AttentionSpec, cache: LayerCache, batch: PagedBatch) -> Tensor:
         assert isinstance(cache, PlainCache)
-        tensors = spec.query_scales, spec.sinks, batch.last_visible if spec.sees_ahead else None
-        options = spec.is_chunked, spec.logit_cap, spec.has_gate, spec.head_norm and spec.head_norm.norms_values
-        if any(each is not None for each in tensors) or any(options) or not spec.writes_cache:
-            return super().attention(qkv, spec, cache, batch)
-        queries = cache_write.rotate_and_cache(qkv, spec, cache, batch)
-        return attention.attend(queries, spec, cache, batch, self.num_multiprocessors)
+        qkv = qkv.contiguous()
+        queries = cache_write.rotate_and_cache(qkv, spec, cache, batch, self.gpu)
+        return attention.attend(queries, qkv, spec, cache, batch, self.gpu, self.is_batch_invariant)
+
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        return sampling.log_softmax(logits)
 
     def sample(
         self, logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor, uniform: Tensor
     ) -> Tensor:
-        return sampling.sample(logits, temperature, top_k, top_p, min_p, uniform)
+        return sampling.sample(logits, [temperature, top_k, top_p, min_p], uniform, self.gpu)

@@ -1,62 +1,177 @@
-"""What cuBLAS leaves to us: the gate after a product, and the product of a single row, which only streams weights."""
+"""One tiled product, dense or by expert, whose result for a row does not depend on the other rows or on the tile.
+
+A program never shares a sum with another, and runs through the inputs in order, so every tile feeds the tensor cores
+the same terms in the same order. The weights are the left operand, so a handful of tokens still fills Hopper's 64-row
+instruction.
+"""
 
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
+
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from tailrace.engine.kernels.activation import Activation
+from tailrace.engine.kernels.cuda.activation import activated, gated
+from tailrace.engine.kernels.cuda.gpu import HOPPER_SHARED_MEMORY, Gpu
 from tailrace.engine.kernels.plain import PlainMatrix
 
 
-def gate(both: Tensor) -> Tensor:
-    """`silu` of each row's first half, times its second half."""
-    output = both.new_empty(len(both), both.shape[1] // 2)
-    _gate[(len(both), triton.cdiv(output.shape[1], 1024))](both, output, output.shape[1], TILE=1024)
-    return output
+class Tile(NamedTuple):
+    outputs: int
+    tokens: int
+    inputs: int
+    stages: int
+    warps: int = 4
+
+    def fitted(self, element_bytes: int, is_gated: bool, gpu: Gpu) -> "Tile":
+        """The tiles were chosen on an H200, for 16 bits. Older GPUs, and float32, need more registers for each."""
+        tile = self if element_bytes == 2 else Tile(32, 16, 32, 2)
+        if gpu.shared_memory < HOPPER_SHARED_MEMORY:
+            tile = tile._replace(tokens=min(tile.tokens, 64 if is_gated else 128))
+        stage_bytes = ((1 + is_gated) * tile.outputs + tile.tokens) * tile.inputs * element_bytes
+        return tile._replace(stages=min(tile.stages, gpu.shared_memory // stage_bytes))
 
 
-def multiply_row(x: Tensor, matrix: PlainMatrix, dtype: torch.dtype, is_gated: bool = False) -> Tensor:
-    height, width = matrix.weight.shape
-    assert x.shape == (1, width)
-    half = triton.cdiv(height, 2)
-    output = x.new_empty((1, half if is_gated else height), dtype=dtype)
-    # With four warps, each thread has four 16-byte loads of weights in flight.
-    _multiply_row[(half,)](x.contiguous(), matrix.weight, matrix.bias, output, height, width, is_gated, TILE=2048)
-    return output
+class Pairs(NamedTuple):
+    """Which expert multiplies which row. A pair is one token at one of its experts, and has a row of the result."""
+
+    chosen: Tensor  # [tokens, top_k]
+    lists: Tensor | None  # [own experts, 1 + tokens]: how many pairs each has, then those; None: programs by pair
+    own: range  # the experts that this rank holds
+
+
+def multiply(
+    x: Tensor, matrix: PlainMatrix, dtype: torch.dtype, activation: Activation | None, is_gated: bool, gpu: Gpu
+) -> Tensor:
+    outputs = len(matrix.weight) // (1 + is_gated)
+    if len(x) <= 16:
+        tile = Tile(32, 16, 256, 5) if outputs <= 4096 and not is_gated else Tile(64, 16, 128, 5)
+    elif len(x) <= 64:
+        tile = Tile(64, 64, 128, 5)
+    elif len(x) <= 256:
+        tile = Tile(64, 128, 64, 4)
+    else:
+        tile = Tile(128, 128, 64, 4, 8) if is_gated else Tile(128, 256, 64, 3, 8)
+    tile = tile.fitted(x.element_size(), is_gated, gpu)
+    result = x.new_empty(len(x), outputs, dtype=dtype)
+    _launch((triton.cdiv(len(x), tile.tokens), 1), x.contiguous(), matrix, result, None, activation, is_gated, tile)
+    return result
+
+
+def multiply_by_expert(
+    x: Tensor, stack: PlainMatrix, pairs: Pairs, activation: Activation | None, is_gated: bool, tile: Tile, splits: int
+) -> Tensor:
+    """`x` has a row for each token or for each pair. `splits` programs share an expert's pairs."""
+    result = x.new_empty(pairs.chosen.numel(), stack.weight.shape[1] // (1 + is_gated))
+    groups = len(result) if pairs.lists is None else len(pairs.own)
+    _launch((splits, groups), x, stack, result, pairs, activation, is_gated, tile)
+    return result
+
+
+def _launch(
+    grid: tuple[int, int],
+    x: Tensor,
+    matrix: PlainMatrix,
+    result: Tensor,
+    pairs: Pairs | None,
+    activation: Activation | None,
+    is_gated: bool,
+    tile: Tile,
+) -> None:
+    chosen, lists, own = pairs or (None, None, range(1))
+    inputs, outputs = x.shape[1], result.shape[1]
+    _multiply[(grid[0], triton.cdiv(outputs, tile.outputs), grid[1])](
+        x,
+        matrix.weight,
+        matrix.bias,
+        result,
+        chosen,
+        lists,
+        len(x if chosen is None else chosen),
+        inputs,
+        outputs,
+        own.start,
+        len(own),
+        PAIRS_PER_ROW=len(result) // len(x),
+        ACTIVATION=activation,
+        IS_GATED=is_gated,
+        IS_RAGGED=inputs % tile.inputs != 0,
+        OUTPUTS=tile.outputs,
+        TOKENS=tile.tokens,
+        INPUTS=tile.inputs,
+        num_stages=tile.stages,
+        num_warps=tile.warps,
+        enable_fp_fusion=x.element_size() == 4,  # or the tile could decide which of an activation's terms are fused
+    )
+
+
+@triton.jit(do_not_specialize=["tokens", "first_expert", "num_experts"])
+def _multiply(
+    x,
+    weights,
+    bias,
+    result,
+    chosen,
+    lists,
+    tokens,
+    inputs,
+    outputs,
+    first_expert,
+    num_experts,
+    PAIRS_PER_ROW: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    IS_GATED: tl.constexpr,
+    IS_RAGGED: tl.constexpr,  # the last step has fewer inputs
+    OUTPUTS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    INPUTS: tl.constexpr,
+):
+    group = tl.program_id(2).to(tl.int64)
+    if chosen is None:
+        expert, count = group, tokens
+    elif lists is None:
+        expert = tl.load(chosen + group).to(tl.int64) - first_expert
+        count = ((expert >= 0) & (expert < num_experts)).to(tl.int32)
+    else:
+        expert, count = group, tl.load(lists + group * (1 + tokens))
+    own = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
+    # Past the last output or pair, a tile repeats that one and stores nothing. So its loads need no mask.
+    weight_rows = expert * (1 + IS_GATED) * outputs + tl.minimum(own, outputs - 1)
+    for first in range(tl.program_id(0) * TOKENS, count, tl.num_programs(0) * TOKENS):
+        places = first + tl.arange(0, TOKENS)
+        if chosen is None:
+            pairs = tl.minimum(places, count - 1).to(tl.int64)
+        elif lists is None:
+            pairs = group + 0 * places
+        else:
+            pairs = tl.load(lists + group * (1 + tokens) + 1 + tl.minimum(places, count - 1)).to(tl.int64)
+        sums = tl.zeros([OUTPUTS, TOKENS], tl.float32)
+        ups = tl.zeros([OUTPUTS, TOKENS], tl.float32)
+        for step in range(tl.cdiv(inputs, INPUTS)):
+            columns = step * INPUTS + tl.arange(0, INPUTS)
+            given = _load(x, (pairs // PAIRS_PER_ROW)[None, :], columns[:, None], inputs, IS_RAGGED)
+            tile = _load(weights, weight_rows[:, None], columns[None, :], inputs, IS_RAGGED)
+            sums = tl.dot(tile, given, sums, input_precision="ieee")
+            if IS_GATED:
+                tile = _load(weights, (weight_rows + outputs)[:, None], columns[None, :], inputs, IS_RAGGED)
+                ups = tl.dot(tile, given, ups, input_precision="ieee")
+        if bias is not None:
+            sums += tl.load(bias + weight_rows).to(tl.float32)[:, None]
+            if IS_GATED:
+                ups += tl.load(bias + weight_rows + outputs).to(tl.float32)[:, None]
+        if IS_GATED:
+            sums = gated(sums, ups, ACTIVATION)
+        elif ACTIVATION is not None:
+            sums = activated(sums, ACTIVATION)
+        inside = (places < count)[None, :] & (own < outputs)[:, None]
+        tl.store(result + (pairs * outputs)[None, :] + own[:, None], sums, inside)
 
 
 @triton.jit
-def _gate(both, output, width, TILE: tl.constexpr):
-    row = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
-    inside = columns < width
-    gates = tl.load(both + 2 * row * width + columns, inside, 0).to(tl.float32)
-    ups = tl.load(both + (2 * row + 1) * width + columns, inside, 0).to(tl.float32)
-    tl.store(output + row * width + columns, gates * tl.sigmoid(gates) * ups, inside)
-
-
-@triton.jit(do_not_specialize=["height"])
-def _multiply_row(x, weight, bias, output, height, width, IS_GATED: tl.constexpr, TILE: tl.constexpr):
-    """A program takes one row from each half of the weight, so a gate meets its partner without a second launch."""
-    upper = tl.program_id(0).to(tl.int64)
-    lower = tl.minimum(upper + tl.num_programs(0), height - 1)  # with an odd height, the last row is done twice
-    upper_sums = tl.zeros([TILE], tl.float32)
-    lower_sums = tl.zeros([TILE], tl.float32)
-    for start in range(0, width, TILE):
-        columns = start + tl.arange(0, TILE)
-        inside = columns < width
-        inputs = tl.load(x + columns, inside, 0).to(tl.float32)
-        upper_sums += inputs * tl.load(weight + upper * width + columns, inside, 0).to(tl.float32)
-        lower_sums += inputs * tl.load(weight + lower * width + columns, inside, 0).to(tl.float32)
-    first = tl.sum(upper_sums)
-    second = tl.sum(lower_sums)
-    if bias is not None:
-        first += tl.load(bias + upper).to(tl.float32)
-        second += tl.load(bias + lower).to(tl.float32)
-    if IS_GATED:
-        tl.store(output + upper, first * tl.sigmoid(first) * second)
-    else:
-        tl.store(output + upper, first)
-        tl.store(output + lower, second)
+def _load(matrix, rows, columns, width, IS_RAGGED: tl.constexpr):
+    pointers = matrix + rows * width + columns
+    return tl.load(pointers, columns < width, 0) if IS_RAGGED else tl.load(pointers)

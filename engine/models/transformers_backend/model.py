@@ -20,7 +20,7 @@ TOLERANCE = {torch.float32: 0.03, torch.float16: 0.05, torch.bfloat16: 0.15}  # 
 class TransformersModel(Model):
     """Runs transformers' module on one rank. A first pass at load time finds out what its layers cache."""
 
-    is_capturable = False
+    is_capturable = is_batch_invariant = False
 
     def __init__(self, causal_lm: Any, backend: Backend, vocab_size: int, max_model_len: int) -> None:
         self._causal_lm, self.backend, self.group = causal_lm, backend, SingleRank()

@@ -28,11 +28,12 @@ async def _serve(settings: Settings) -> None:
 
     from tailrace.ipc.child import start_logging
     from tailrace.launcher.addresses import listen
+    from tailrace.launcher.defaults import with_defaults
     from tailrace.launcher.launch import launch, until_started
 
     setproctitle(f"tailrace serve {settings.model}")  # this also hides --api-key from `ps`
     start_logging("launcher", settings.log_level)
-    gateways = ["tailrace.gateways.http"] * settings.api_server_count
+    gateways = ["tailrace.gateways.http"] * (with_defaults(settings).api_server_count or 1)
     with listen(settings.host, settings.port) as listener:
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         url = f"http://{host}:{listener.getsockname()[1]}"

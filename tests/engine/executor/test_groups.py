@@ -39,6 +39,8 @@ def test_shared_memory_sums_in_rank_order_at_every_length(tmp_path, size, dtype)
     def work(group):
         for length in [*range(1, 40), 2**17, 300_001]:
             assert torch.equal(group.all_reduce(parts[group.rank, :length].clone()), total[:length])
+        gathered = group.gather(parts[group.rank])
+        assert gathered is None if group.rank else torch.equal(gathered, parts)
         return group.broadcast(torch.tensor([group.rank + 7])).item()
 
     assert on_threads(tmp_path / "exchange", size, work) == [7] * size

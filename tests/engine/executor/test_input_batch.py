@@ -59,8 +59,8 @@ def test_a_padded_pass_keeps_each_row_one_sequence_and_writes_its_padding_to_the
     buffers.load(rows)
     paged = buffers.paged_batch(8)
     assert buffers.token_ids.tolist() == [3, 4, 5, 6, 7, 8, 0, 0]
-    assert paged.query_starts.tolist() == [0, 3, 6, 7, 8, 8, 8, 8, 8]
-    assert paged.context_lengths.tolist()[:4] == [3, 3, 1, 1]
+    assert paged.query_starts.tolist() == [0, 3, *[6] * 7]
+    assert paged.context_lengths.tolist() == [3, 3, *[0] * 6]
     assert paged.slots[0].tolist() == [16, 17, 18, 32, 33, 34, 144, 144]
     assert (paged.state_sources.tolist(), paged.state_targets.tolist()) == ([0, 4, *[0] * 6], [0, 0, 5, 4, 6, 7, 0, 0])
     rows.states = None  # as in a warm-up

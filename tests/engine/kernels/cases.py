@@ -49,8 +49,7 @@ class Sequences:
 
     def __init__(self, backend, spec, lengths):
         self.backend, self.spec = backend, spec
-        width = (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_dim
-        self.qkv = [normal(length, width, seed=seed) for seed, length in enumerate(lengths)]
+        self.qkv = [normal(length, spec.input_width, seed=seed) for seed, length in enumerate(lengths)]
         self.done = [0] * len(lengths)
         num_blocks = len(lengths) * -(-max(lengths) // TOKENS_PER_BLOCK)
         self.tables = normal(num_blocks).argsort().int().view(len(lengths), -1)

@@ -48,6 +48,8 @@ def test_without_the_extension_the_twin_runs_and_says_so(monkeypatch, caplog):
         ({"quantization": "int8", "name": "plain"}, "int8 needs the cpu kernels"),
         ({"quantization": "int8", "device": "cuda"}, "int8 needs the cpu kernels"),
         ({"quantization": "int8", "dtype": "float32"}, "int8 needs the cpu kernels"),
+        ({"batch_invariant": True, "name": "plain"}, "--batch-invariant needs the cpu or cuda kernels"),
+        ({"batch_invariant": True, "dtype": "float32"}, "--batch-invariant needs the cpu kernels"),
         ({"num_threads": 0}, "at least one thread"),
     ],
 )

@@ -24,8 +24,8 @@ struct Batch {
 
   void check_indices(Index num_blocks) const {
     require(all_below(slots, num_tokens, num_blocks * kBlockTokens), "a slot is outside the cache");
-    require(query_starts[0] == 0 && query_starts[num_sequences] == num_tokens,
-            "the query starts do not cover the tokens");
+    require(query_starts[0] == 0 && query_starts[num_sequences] <= num_tokens,
+            "the query starts are outside the tokens");
     for (Index sequence = 0; sequence < num_sequences; ++sequence) {
       Index length = context_lengths[sequence], blocks = ceil_div(length, kBlockTokens);
       require(0 <= num_queries(sequence) && num_queries(sequence) <= length, "a sequence's queries exceed its context");

@@ -4,14 +4,16 @@ import pytest
 import torch
 
 from tailrace.engine.executor import startup
-from tailrace.engine.kernels import cuda
 from tailrace.engine.kernels.cuda.backend import CudaBackend
 from tests.engine.executor.rig import Engine, tiny_model
-from tests.engine.kernels.cuda.agreement import SPECS, Arithmetic, Sampling
+from tests.engine.kernels.cuda import interpreter
+from tests.engine.kernels.cuda.agreement import SPECS, Arithmetic, Attention, Experts, Sampling
+from tests.engine.kernels.cuda.invariance import Invariance
 from tests.engine.kernels.cuda.recurrent import Recurrent
 
 CPU = torch.device("cpu")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, at log(0) and inf - inf
+interpreter.adjust()
 
 
 class TestArithmetic(Arithmetic):
@@ -19,11 +21,18 @@ class TestArithmetic(Arithmetic):
     def backend(self, request):
         return CudaBackend(CPU, request.param)
 
-    @pytest.mark.parametrize("name", SPECS)
-    def test_attention_whole_and_split_over_a_cache_of_stale_nan(self, name):
-        """The interpreter is slow, so each shape gets one precision."""
-        backend = CudaBackend(CPU, torch.float32 if name in ("uneven", "window") else torch.float16)
-        super().test_attention_whole_and_split_over_a_cache_of_stale_nan(backend, SPECS[name])
+
+class TestAttentionAndExperts(Attention, Experts):
+    """The interpreter is slow, so these get the tiles of 16 bits, and float32 gets a few of them."""
+
+    @pytest.fixture
+    def backend(self):
+        return CudaBackend(CPU, torch.float16)
+
+    def test_in_float32(self):
+        backend = CudaBackend(CPU, torch.float32)
+        self.test_whole_and_split_over_a_cache_of_stale_nan(backend, SPECS["window"])
+        self.test_experts_with_each_tile(backend, "biased", range(2, 5), 5, 2)
 
 
 class TestRecurrent(Recurrent):
@@ -39,8 +48,10 @@ class TestSampling(Sampling):
         return CudaBackend(CPU, torch.float32)
 
 
-def test_the_kernels_pass_their_check_at_start_up():
-    assert cuda.load_backend(CPU, torch.float16, required=True).name == "cuda"
+class TestInvariance(Invariance):
+    @pytest.fixture
+    def backend(self):
+        return CudaBackend(CPU, torch.float16, is_batch_invariant=True)
 
 
 def test_a_model_on_the_kernels_padded_and_overlapped_agrees_with_plain_torch(monkeypatch):

@@ -1,0 +1,56 @@
+"""`Activation` in Triton: for the end of a product of ours, and as a launch of its own after one by cuBLAS."""
+
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tailrace.engine.kernels.activation import Activation
+from tailrace.engine.kernels.cuda.gpu import Gpu, await_inputs
+
+
+def activate(product: Tensor, activation: Activation, is_gated: bool, gpu: Gpu) -> Tensor:
+    """In a gated product, each row's first half is the gate of its second."""
+    output = product.new_empty(len(product), product.shape[1] // (1 + is_gated))
+    _activate[(len(product), triton.cdiv(output.shape[1], 1024))](
+        product, output, output.shape[1], activation, is_gated, TILE=1024, launch_pdl=gpu.has_dependent_launch
+    )
+    return output
+
+
+@triton.jit
+def _activate(product, output, width, ACTIVATION: tl.constexpr, IS_GATED: tl.constexpr, TILE: tl.constexpr):
+    await_inputs()
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    inside = columns < width
+    given = product + (1 + IS_GATED) * row * width + columns
+    first = tl.load(given, inside, 0).to(tl.float32)
+    if IS_GATED:
+        result = gated(first, tl.load(given + width, inside, 0).to(tl.float32), ACTIVATION)
+    else:
+        result = activated(first, ACTIVATION)
+    tl.store(output + row * width + columns, result, inside)
+
+
+@triton.jit
+def activated(x, ACTIVATION: tl.constexpr):
+    if ACTIVATION.function == "gelu_tanh":
+        result = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))  # 1 + tanh(y) is 2 sigmoid(2 y)
+    elif ACTIVATION.function == "relu2":
+        result = tl.where(x < 0, 0.0, x * x)
+    else:
+        tl.static_assert(ACTIVATION.function == "silu", "this activation has no kernel")
+        result = x * tl.sigmoid(x * ACTIVATION.alpha)
+    return result
+
+
+@triton.jit
+def gated(gate, up, ACTIVATION: tl.constexpr):
+    if ACTIVATION.limit < float("inf"):
+        gate = tl.minimum(gate, ACTIVATION.limit)
+        up = tl.minimum(tl.maximum(up, -ACTIVATION.limit), ACTIVATION.limit)
+    if ACTIVATION.up_offset != 0:
+        up += ACTIVATION.up_offset
+    return activated(gate, ACTIVATION) * up
