@@ -11,6 +11,7 @@ from tailrace.workers.router.affinity import fingerprints
 # Work is counted in bytes of text to tokenize.
 _BYTES_PER_REQUEST = 8192  # what postprocessing a response of some hundred tokens costs
 _CACHED_SPEEDUP = 16  # text whose ids are cached must still be parsed and rendered
+_MIN_CACHED_BYTES = 4096  # less is ignored, or one shared line would draw every new conversation to the same worker
 _ENTRY_OVERHEAD_BYTES = 512
 
 
@@ -32,7 +33,7 @@ class _Member:
 
     def work_for(self, num_bytes: int, parts: dict[int, int]) -> int:
         num_cached = sum(size for fingerprint, size in parts.items() if fingerprint in self.parts_sent)
-        return num_bytes - num_cached + num_cached // _CACHED_SPEEDUP
+        return num_bytes if num_cached < _MIN_CACHED_BYTES else num_bytes - num_cached + num_cached // _CACHED_SPEEDUP
 
     def note_unprepared(self, request_id: int, num_bytes: int, parts: dict[int, int]) -> None:
         self.unprepared[request_id] = work = self.work_for(num_bytes, parts)

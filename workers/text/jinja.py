@@ -11,12 +11,15 @@ from typing import Any, NoReturn
 import jinja2
 import jinja2.ext
 import jinja2.parser
+import jinja2.runtime
 import jinja2.sandbox
 
 from tailrace.workers.preparing import pause
 
 # Marks where the final message ends. Its last character shows whether the template trims messages.
 _END_MARK = "\ue000end of the final message\ue000 "
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_POSITIONS = frozenset({"first", "last", "index", "index0"})
 
 
 def find_templates(folder: str, config: Mapping[str, Any], override: str | None) -> dict[str, str]:
@@ -89,14 +92,23 @@ def _cut_at_end_mark(text: str) -> str:
 
 
 class _Environment(jinja2.sandbox.ImmutableSandboxedEnvironment):
-    """Pauses wherever a template looks into a value, as each round of a loop over the messages does."""
+    """Pauses wherever a template looks into a value, as each round of a loop over the messages does.
+
+    `message.role` and `loop.first` are most of a template's work, and need none of the sandbox's slow checks.
+    """
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         pause()
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) is jinja2.runtime.LoopContext and attribute in _LOOP_POSITIONS:
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
         pause()
+        if type(obj) is dict and type(argument) is str and argument in obj:
+            return obj[argument]
         return super().getitem(obj, argument)
 
 

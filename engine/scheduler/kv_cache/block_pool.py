@@ -49,9 +49,15 @@ class BlockPool:
 
     def hold(self, blocks: list[int]) -> None:
         """One more hold on each of these, which are held or idle."""
+        holders, idle = self._holders, self._idle  # a long conversation brings thousands of blocks each turn
         for block in blocks:
-            self._wake(block)
-            self._holders[block] = self._holders.get(block, 0) + 1
+            if block in holders:
+                holders[block] += 1
+            else:
+                holders[block] = 1
+                del idle[block]
+        for block in blocks if self._cold else ():
+            self._cold.pop(block, None)
 
     def publish(self, block: int, block_hash: bytes, group: int = 0) -> bool:
         """The block is full of computed, verified tokens, and is written no more. False if the hash was known.
@@ -75,14 +81,14 @@ class BlockPool:
 
     def release(self, blocks: Iterable[int]) -> None:
         """Those that fall idle will be evicted in this order."""
+        holders, idle, published = self._holders, self._idle, self._key_of
         for block in blocks:
-            self._holders[block] -= 1
-            if not self._holders[block]:
-                del self._holders[block]
-                if block in self._key_of:
-                    self._idle[block] = None
-                else:
-                    self._empty.append(block)
+            if (num_holders := holders.pop(block)) > 1:
+                holders[block] = num_holders - 1
+            elif block in published:
+                idle[block] = None
+            else:
+                self._empty.append(block)
 
     def mark_cold(self, block: int) -> None:
         if block in self._idle:

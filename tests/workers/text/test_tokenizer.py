@@ -6,8 +6,10 @@ from functools import cache
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from transformers import AutoTokenizer
 
+from tailrace.workers.text.jinja import render
 from tailrace.workers.text.tokenizer import Tokenizer
 from tests.workers.text.vocabularies import GPT2, SMOL, T5, byte_fallback, folder_of, real, save
 
@@ -50,6 +52,15 @@ def test_special_tokens_are_those_of_transformers(model):
     ours, theirs = real(model), reference(folder_of(model))
     assert (ours.eos_token_id, ours.vocab_size) == (theirs.eos_token_id, len(theirs))
     assert ours.special_ids >= set(theirs.all_special_ids)
+
+
+def test_the_sandbox_reads_values_as_jinjas_own_does():
+    reads = "m.role m.items m.absent m.pop m.__class__ m['items'] m['keys'] m['absent'] m[1] loop.last loop._iterator"
+    shown = "".join(f"{{{{ {read} is defined }}}}{{{{ {read} is callable }}}}" for read in reads.split())
+    source = "{% for m in messages %}" + shown + "{{ m.role }}{{ loop.index0 }}{% endfor %}"
+    messages = [{"role": "user", "items": 1, "__class__": 2}, {"role": "tool"}]
+    expected = ImmutableSandboxedEnvironment().from_string(source).render(messages=messages)
+    assert render(source, messages, {}, False) == expected
 
 
 def test_a_class_that_rebuilds_its_tokenizer_is_loaded_through_transformers(tmp_path):
