@@ -27,6 +27,7 @@ class Capacity(Struct, frozen=True, kw_only=True):
     windows: tuple[int | None, ...] = (None,)  # by group of layers, the widest first; None: it keeps every block
     num_states: int = 0  # slots for recurrent state, besides slot 0; none if no layer has one, or else at least 2
     max_num_batched_tokens: int
+    max_stretch: int = 0  # tokens by which a step may exceed that, to hold all of an image that attends both ways
     steps_in_flight: int = 1
     max_drafts: int = 0  # slots to reserve for each decoding sequence
     drafts_need_grammar: bool = False  # and only for those with a grammar
@@ -39,6 +40,11 @@ class Capacity(Struct, frozen=True, kw_only=True):
         """A block of the pool serves one group at a time."""
         return self.num_blocks * len(self.windows)
 
+    @property
+    def max_working_states(self) -> int:
+        """How many sequences with recurrent state may run at once. A quarter of the slots is for other uses."""
+        return self.num_states - self.num_states // 4
+
     def most_blocks(self, window: int | None, num_blocks: int) -> int:
         """How many of a sequence's `num_blocks` a group may hold at once.
 
@@ -46,7 +52,8 @@ class Capacity(Struct, frozen=True, kw_only=True):
         """
         if window is None:
             return num_blocks
-        return min(num_blocks, blocks_for(window + self.steps_in_flight * self.max_num_batched_tokens) + 3)
+        in_flight = self.steps_in_flight * (self.max_num_batched_tokens + self.max_stretch)
+        return min(num_blocks, blocks_for(window + in_flight) + 3)
 
     def max_sequence_tokens(self) -> int:
         """The longest sequence that fits when it is alone."""

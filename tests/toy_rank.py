@@ -57,7 +57,8 @@ class ToyRank:
     def run(self, plan):
         """None, as a dead rank says, once it meets the poisonous token."""
         self.plans.append(plan)
-        assert sum(plan.num_tokens) + sum(plan.num_drafts) <= self._capacity.max_num_batched_tokens
+        most = self._capacity.max_num_batched_tokens + self._capacity.max_stretch
+        assert sum(plan.num_tokens) + sum(plan.num_drafts) <= most
         for sequence_id in plan.ended:
             del self.running[sequence_id]
         for new in plan.started:
@@ -115,7 +116,7 @@ class ToyRank:
         if running.num_cached == len(new.token_ids):
             for offset in range(num_drafts):  # drafts that will be rejected are written too
                 self._write(running, running.num_cached + offset, _REJECTED)
-            for accepted in range(self._chance.randint(0, num_drafts) + 1):
+            for accepted in range(self._chance.choice([0, self._chance.randint(0, num_drafts)]) + 1):
                 if accepted:
                     self._cache_next(running)
                 sampled.append(next_token(new.token_ids, new.seed, new.sample))
@@ -147,6 +148,7 @@ class ToyRank:
         others += plan.state_sources[:row] + plan.state_sources[row + 1 :]
         assert len(dict(targets)) == len({slot for _, slot in targets}) == len(targets)
         for num_tokens, slot in targets:
-            assert 0 < slot <= self._capacity.num_states and slot not in others
+            assert 0 < slot <= self._capacity.num_states
+            assert slot not in others, "a target is another row's slot"
             assert start < num_tokens <= start + plan.num_tokens[row] + plan.num_drafts[row]
             self._states[slot] = running.digest(num_tokens) if num_tokens <= running.num_cached else _REJECTED

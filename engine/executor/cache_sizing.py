@@ -36,16 +36,19 @@ def size_cache(
     capacity = replace(
         capacity, num_blocks=rendezvous.least("blocks", num_blocks), num_states=min(filter(None, counts), default=0)
     )
-    if is_cpu:
-        idle_states = rendezvous.least("idle states", sizes.idle_cpu_states(bytes_per_state))
-        capacity = replace(capacity, max_idle_states=idle_states)
-    if is_cpu and not start.settings.kv_cache_tokens:
-        capacity = replace(capacity, max_idle_blocks=rendezvous.least("idle", sizes.idle_cpu_blocks(bytes_per_token)))
-    return capacity
+    if not is_cpu:
+        return capacity
+    idle_blocks = capacity.num_blocks if start.settings.kv_cache_tokens else sizes.idle_cpu_blocks(bytes_per_token)
+    idle_states = sizes.idle_cpu_states(bytes_per_state, idle_blocks * TOKENS_PER_BLOCK * bytes_per_token)
+    return replace(
+        capacity,
+        max_idle_blocks=rendezvous.least("idle blocks", idle_blocks),
+        max_idle_states=rendezvous.least("idle states", idle_states),
+    )
 
 
 def _count(start: Start, is_cpu: bool, bytes_per_token: int, bytes_per_state: int, taken_before: int) -> list[int]:
-    """This rank's blocks and states. The states get at most half of the cache's memory."""
+    """This rank's blocks and states. Unless the blocks' size is given, the states get at most half of the memory."""
     settings = start.settings
     if is_cpu:
         memory = sizes.usable_memory() // start.num_local_ranks
@@ -54,8 +57,8 @@ def _count(start: Start, is_cpu: bool, bytes_per_token: int, bytes_per_state: in
         spare = sizes.spare_gpu_memory(*torch.cuda.mem_get_info(), settings.gpu_memory_utilization, taken_before)
     if settings.kv_cache_tokens:
         num_blocks = blocks_for(settings.kv_cache_tokens)
-        left = spare if is_cpu else spare - num_blocks * TOKENS_PER_BLOCK * bytes_per_token
-        return [num_blocks, sizes.num_states(bytes_per_state, settings.max_num_seqs, min(left, spare // 2))]
+        left = spare // 2 if is_cpu else spare - num_blocks * TOKENS_PER_BLOCK * bytes_per_token
+        return [num_blocks, sizes.num_states(bytes_per_state, settings.max_num_seqs, left)]
     num_states = sizes.num_states(bytes_per_state, settings.max_num_seqs, spare // 2)
     taken = (1 + num_states) * bytes_per_state
     if is_cpu:

@@ -75,9 +75,9 @@ def idle_cpu_blocks(bytes_per_token: int, num_tokens: int = 4096) -> int:
     return blocks_for(max(num_tokens, _IDLE_CACHE_BYTES // bytes_per_token))
 
 
-def idle_cpu_states(bytes_per_state: int, count: int = 16) -> int:
-    """The same for checkpoints: those of at least four conversations."""
-    return max(count, _IDLE_CACHE_BYTES // max(bytes_per_state, 1))
+def idle_cpu_states(bytes_per_state: int, idle_block_bytes: int, count: int = 16) -> int:
+    """Checkpoints get as much memory as idle blocks do, and at least enough for four conversations."""
+    return max(count, idle_block_bytes // max(bytes_per_state, 1))
 
 
 def usable_memory(cgroup_root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:

@@ -70,6 +70,7 @@ def _load_rank(start: Start, on_progress: Callable[[int, int], None]) -> Rank:
         num_blocks=0,
         windows=agree_on_groups(start, rendezvous, model, draft),
         max_num_batched_tokens=sizes.tokens_per_step(settings, device.type),
+        max_stretch=model.tower.max_stretch if model.tower else 0,
         steps_in_flight=steps_in_flight,
         max_drafts=sizes.MAX_DRAFTS if steps_in_flight == 1 else 0,
         drafts_need_grammar=settings.speculative is None,

@@ -84,6 +84,8 @@ class _Monitor:
         wanted, context = self._start.model.max_model_len, self._scheduler.max_model_len
         if context < wanted:
             log.warning("the context shrinks from %d to %d tokens to fit the KV cache", wanted, context)
+        if 0 < capacity.max_working_states < self._start.settings.max_num_seqs:
+            log.info("the cache has room for the recurrent states of %d running sequences", capacity.max_working_states)
         return f"{capacity.description}; a context of {context} tokens"
 
     def _report(self, seconds: float) -> None:

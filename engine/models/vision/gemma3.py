@@ -21,6 +21,7 @@ class Gemma3Tower(Tower):
         self._projector = load_module(lambda: Gemma3MultiModalProjector(config), loader, "multi_modal_projector")
         self._side = config.vision_config.image_size
         self._num_tokens: int = config.mm_tokens_per_image
+        self.max_stretch = self._num_tokens
 
     def count_tokens(self, height: int, width: int) -> int:
         return self._num_tokens if height == width == self._side else 0

@@ -11,6 +11,7 @@ from tailrace.engine.layers import Loader
 from tailrace.engine.models.decoder import Decoder
 from tailrace.engine.models.vision.modules import load_module, read_config
 from tailrace.engine.models.vision.tower import Tower, count_squares
+from tailrace.ipc.checkpoint import image_processor_config
 
 
 class PatchTower(Tower):
@@ -23,6 +24,7 @@ class PatchTower(Tower):
         super().__init__(loader, padding.shape[1], {"do_normalize": False, "image_mean": 0.0, "image_std": 1.0})
         self._per_layer, self._patch_size = padding[:, decoder.hidden_size :], patch_size
         self._token_side = config.vision_config.patch_size * config.vision_config.pooling_kernel_size
+        self.max_stretch = image_processor_config(loader.folder).get("max_soft_tokens") or 280
 
     def count_tokens(self, height: int, width: int) -> int:
         return count_squares(height, width, self._token_side)

@@ -26,6 +26,7 @@ class Tower(ABC):
     """`defaults` are those of the family's image processor in transformers, and `width` that of `Model.embed`."""
 
     mrope: Mrope | None = None  # if the decoder gives an image's tokens positions in a grid
+    max_stretch = 0  # the most tokens that an image has, if they may attend both ways
 
     def __init__(self, loader: Loader, width: int, defaults: dict[str, Any]) -> None:
         self.backend, self.group, self._width = loader.backend, loader.group, width

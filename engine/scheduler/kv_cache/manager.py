@@ -8,7 +8,7 @@ are worth keeping only where a later prompt is likely to go on from. Those lengt
 """
 
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import chain, islice, zip_longest
 
 from tailrace.engine.scheduler.kv_cache.block_pool import BlockPool
 from tailrace.engine.scheduler.kv_cache.events import KvEvents
@@ -60,7 +60,7 @@ class KvCacheManager:
         self._capacity, self._groups = capacity, list(map(Group, capacity.windows))
         max_idle = capacity.max_idle_blocks and capacity.max_idle_blocks * len(self._groups)
         self._pool = BlockPool(capacity.pool_size, max_idle, self._events)
-        self._states = StateSlots(capacity.num_states, capacity.max_idle_states) if capacity.num_states else None
+        self._states = StateSlots(capacity) if capacity.num_states else None
         self.reset_prefix_cache()
 
     def reset_prefix_cache(self) -> None:
@@ -145,8 +145,8 @@ class KvCacheManager:
 
     def free(self, allocation: Allocation) -> None:
         """The last blocks are evicted first, as they are of no use without those before them."""
-        held = [entry for table in allocation._tables for entry in enumerate(table.blocks[table.start :], table.start)]
-        self._pool.release(block for _, block in sorted(held, reverse=True))
+        from_the_end = chain.from_iterable(zip_longest(*map(reversed, self.block_ids(allocation))))
+        self._pool.release([block for block in from_the_end if block is not None])
         if self._states and allocation._states:
             self._states.close(allocation._states)
         allocation._tables, allocation._states, allocation.room = [], None, 0

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from tailrace.engine.scheduler.kv_cache.block_pool import BlockPool
 from tailrace.engine.scheduler.kv_cache.hashes import BlockHashes
-from tailrace.ipc.plans import Plan
+from tailrace.ipc.plans import Capacity, Plan
 from tailrace.ipc.settings import TOKENS_PER_BLOCK
 
 
@@ -36,11 +36,11 @@ class SequenceStates:
 
 
 class StateSlots:
-    """The pool of states. A quarter of it is kept from new sequences, for checkpoints and drafts."""
+    """The pool of states. A part of it is kept from new sequences, for checkpoints and drafts."""
 
-    def __init__(self, num_slots: int, max_idle: int | None) -> None:
-        self.pool = BlockPool(num_slots, max_idle)
-        self._num_spare = num_slots // 4
+    def __init__(self, capacity: Capacity) -> None:
+        self.pool = BlockPool(capacity.num_states, capacity.max_idle_states)
+        self._num_spare = capacity.num_states - capacity.max_working_states
 
     def longest_hit(self, hashes: list[bytes], limit: int) -> int:
         """The greatest number of blocks, up to `limit`, that ends at a checkpoint."""

@@ -5,6 +5,7 @@ from unittest.mock import Mock
 
 import msgpack
 import pytest
+from msgspec.structs import replace
 
 from tailrace.engine.scheduler.kv_transfer import sockets
 from tailrace.engine.scheduler.kv_transfer.consumer import TIMEOUT_SECONDS
@@ -21,11 +22,11 @@ BODY = {"prompt": PROMPT, "max_tokens": 8, "ignore_eos": True, "seed": 1}
 CAPACITY = Capacity(num_blocks=20, max_num_batched_tokens=32)
 
 
-def engine(**job_fields):
+def engine(capacity=CAPACITY, **job_fields):
     def adapt(job):
         vars(job).update(job_fields)
 
-    rig = Rig(capacity=CAPACITY, rank=partial(ToyRank, CAPACITY))
+    rig = Rig(capacity=capacity, rank=partial(ToyRank, capacity))
     for worker in rig.workers.values():
         worker._context.plugins.processors.append(lambda call, _: call.adapters.append(adapt))
     return rig
@@ -85,6 +86,18 @@ def expected():
 def test_the_blocks_move_and_the_answer_is_a_single_engines(producer, consumer, expected):
     answer = transfer(producer, consumer)
     assert (num_held(producer), num_held(consumer), outcome(answer)) == (0, 0, (expected, 64))
+
+
+@pytest.mark.parametrize("num_known", [0, 20, 50])
+@pytest.mark.parametrize("length", [64, 65, 70])
+def test_windows_move_too_whatever_the_consumer_has_already(num_known, length):
+    capacity, body = replace(CAPACITY, windows=(None, 18, 18), max_drafts=15), BODY | {"prompt": PROMPT[:length]}
+    producer, consumer = engine(capacity, is_kv_producer=True), engine(capacity, kv_producer="l")
+    wanted = outcome(producer.ask("generate", body))[0]
+    consumer.ask("generate", BODY | {"prompt": [*PROMPT[:num_known], 7], "prompt_logprobs": 0})
+    consumer.to_other_engines.clear()
+    answer = transfer(producer, consumer, body=body)
+    assert (num_held(producer), num_held(consumer), outcome(answer)) == (0, 0, (wanted, (length - 1) // 16 * 16))
 
 
 @pytest.mark.parametrize("lose", [0, 1])
