@@ -33,6 +33,7 @@ class Capacity(Struct, frozen=True, kw_only=True):
     drafts_need_grammar: bool = False  # and only for those with a grammar
     max_idle_blocks: int | None = None  # a limit on blocks that only the prefix cache holds, to spare memory
     max_idle_states: int | None = None
+    short_context: int | None = None  # a sequence that outgrows it must start again: see `Model.short_context`
     description: str = ""  # for the start-up message: device, kernels, threads
 
     @property

@@ -35,6 +35,7 @@ class InputBatch:
         self.token_ids = zeros((num_slots + 1, max_model_len + 1), torch.int32).numpy()
         self.num_tokens = np.zeros(num_slots + 1, np.int64)  # that the host has seen; drafts stand after them
         self.num_prompt_tokens = np.zeros(num_slots, np.int64)
+        self.num_starting_tokens = np.zeros(num_slots, np.int64)  # also counts the output from before a preemption
         self.num_cached_tokens = np.zeros(num_slots, np.int64)  # counting the steps in flight, but not their drafts
         self.max_lengths = np.zeros(num_slots, np.int64)
         self.block_table = BlockTable(num_slots, blocks_for(max_model_len), num_groups)
@@ -48,7 +49,7 @@ class InputBatch:
         slot = self.slot_of[new.sequence_id] = self._free_slots.pop()
         self.token_ids[slot, : len(new.token_ids)] = new.token_ids
         self.num_tokens[slot], self.num_prompt_tokens[slot] = len(new.token_ids), new.num_prompt_tokens
-        self.num_cached_tokens[slot] = new.num_cached_tokens
+        self.num_starting_tokens[slot], self.num_cached_tokens[slot] = len(new.token_ids), new.num_cached_tokens
         self.max_lengths[slot] = new.num_prompt_tokens + min(new.sampling.max_tokens or 2**31, 2**31)
         self.block_table.clear(slot)
         return slot

@@ -1,5 +1,7 @@
 """Forward passes: from a step's rows to hidden states, and from those to logits over the whole vocabulary."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -72,6 +74,9 @@ class ModelRunner:
         return InputBuffers(num_tokens, num_sequences, self._table, self.spare_block)
 
     def _load(self, buffers: InputBuffers, rows: Rows, last_drawn: Tensor | None) -> None:
+        if short := self.model.short_context:
+            slots, positions = rows.tokens()
+            rows = replace(rows, rotary_rows=positions + short * (self.batch.num_starting_tokens[slots] > short))
         buffers.load(rows, self.max_token_id)
         if last_drawn is not None:
             targets, sources = upload(self.batch.awaited_tokens(rows), self.device)

@@ -74,6 +74,7 @@ def _load_rank(start: Start, on_progress: Callable[[int, int], None]) -> Rank:
         steps_in_flight=steps_in_flight,
         max_drafts=sizes.MAX_DRAFTS if steps_in_flight == 1 else 0,
         drafts_need_grammar=settings.speculative is None,
+        short_context=model.short_context,
         description=rendezvous.gather("description", f"{device.type}, {backend.name} kernels{threads}")[0],
     )
     if device.type == "cuda":

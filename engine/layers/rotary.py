@@ -43,6 +43,8 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
     mscale: float | None = None
     mscale_all_dim: float | None = None
     truncate: bool = True
+    short_factor: tuple[float, ...] = ()
+    long_factor: tuple[float, ...] = ()
     llama_4_scaling_beta: float = 0.0
 
 
@@ -54,8 +56,7 @@ def rotary_table(config: RotaryConfig, head_dim: int, loader: Loader, *, partial
     rope, num_positions = parse_rope(config), loader.max_model_len
     if rope.partial_rotary_factor != 1 and not partial:
         raise ValueError("partial_rotary_factor is not supported in this family")
-    if (head_dim := int(head_dim * rope.partial_rotary_factor)) % 2 or not head_dim:
-        raise ValueError(f"config.json: RoPE turns pairs of a head's elements, and cannot turn {head_dim} elements")
+    head_dim = rotated_size(rope, head_dim)
     factor = rope.factor or config.max_position_embeddings / rope.original_max_position_embeddings
     frequencies = 1.0 / rope.rope_theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
     amplitude = 1.0
@@ -72,6 +73,12 @@ def rotary_table(config: RotaryConfig, head_dim: int, loader: Loader, *, partial
         limit = config.max_position_embeddings
         raise ValueError(f"dynamic RoPE scaling is not supported beyond {limit} tokens: lower --max-model-len")
     return angle_table(frequencies, num_positions, amplitude).to(loader.backend.device)
+
+
+def rotated_size(rope: Rope, head_dim: int) -> int:
+    if (size := int(head_dim * rope.partial_rotary_factor)) % 2 or not size:
+        raise ValueError(f"config.json: RoPE turns pairs of a head's elements, and cannot turn {size} elements")
+    return size
 
 
 def angle_table(frequencies: Tensor, num_positions: int, amplitude: float = 1.0) -> Tensor:

@@ -24,6 +24,9 @@ class Model(ABC):
     is_capturable: bool  # no host wait or data-dependent shape of its own, so it may go in a CUDA graph
     is_batch_invariant = True  # on a back end that is
     tower: Tower | None = None
+    # LongRoPE turns every token of a longer sequence than this by other frequencies, whose rows follow this many in the
+    # rotary table. So the scheduler computes a sequence again when it outgrows this length, as transformers does.
+    short_context: int | None = None
 
     def new_caches(self, num_blocks: int, num_state_slots: int = 1) -> list[LayerCache]:
         """One for each of `cache_specs`, all in one group. A server's come from `CacheLayout`."""

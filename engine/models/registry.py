@@ -39,6 +39,7 @@ FAMILIES = {  # by `model_type`
     "mistral": Family("mistral", "MistralForCausalLM"),
     "mixtral": Family("mixtral", "MixtralForCausalLM"),
     "nemotron_h": Family("nemotron_h", "NemotronHForCausalLM"),
+    "phi3": Family("phi3", "Phi3ForCausalLM"),
     "qwen2": Family("qwen2", "Qwen2ForCausalLM"),
     "qwen2_5_vl_text": Family("qwen2_5_vl_text", None),
     "qwen3": Family("qwen3", "Qwen3ForCausalLM"),

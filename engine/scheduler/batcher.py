@@ -154,6 +154,9 @@ class Batcher:
             if not num_tokens or sequence.allocation is None:  # preempted just now, as all after it were
                 break
             end = position + num_tokens
+            if end > sequence.restart_after:
+                self.preempt([] if sequence.num_in_flight else [sequence])  # a token in flight is not thrown away
+                continue
             if end > sequence.allocation.room and not self._make_room(sequence, end, plan):
                 break
             add_id(sequence_id)
@@ -196,6 +199,7 @@ class Batcher:
     def _start(self, sequence: Sequence) -> bool:
         """Only with room for every token that it has, so that a long prefill is not begun just to be preempted."""
         scores_prompt = sequence.leads and sequence.request.submit.sampling.prompt_logprobs is not None
+        sequence.choose_frequencies(self._capacity.short_context)
         allocation = self._kv_cache.allocate(sequence.hashes, sequence.num_tokens, reuses_prefix=not scores_prompt)
         if allocation is None:
             return False
@@ -221,7 +225,7 @@ class Batcher:
             if self._capacity.drafts_need_grammar and sequence.request.submit.sampling.grammar is None:
                 continue
             end = sequence.num_cached + sequence.num_in_flight
-            num_drafts = min(most, sequence.max_length - 1 - end)
+            num_drafts = min(most, sequence.max_length - 1 - end, sequence.restart_after - end)
             is_decoding = plan.num_tokens[row] == 1 and end >= sequence.num_tokens
             if is_decoding and num_drafts > 0 and self._grow(sequence, end + num_drafts, plan):
                 assert sequence.allocation is not None

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from hashlib import sha256
 
 from msgspec.structs import replace
 
@@ -11,6 +12,8 @@ from tailrace.ipc.event_log import Event, Submit, Tokens
 from tailrace.ipc.generation import Finish, Logprob
 from tailrace.ipc.plans import NewSequence
 from tailrace.ipc.token_ids import pack
+
+_NEVER = 1 << 31  # more tokens than any sequence has
 
 
 class State(Enum):
@@ -59,9 +62,9 @@ class Sequence:
     """
 
     __slots__ = (
-        *("allocation", "choice", "endings", "followers", "hashes", "id", "last_token_at", "max_length"),
-        *("num_cached", "num_in_flight", "num_prompt_hits", "num_tokens", "output_ids", "prompt", "prompt_logprobs"),
-        *("request", "request_id", "state"),
+        *("allocation", "choice", "endings", "followers", "hashes", "id", "is_long", "last_token_at"),
+        *("max_length", "num_cached", "num_in_flight", "num_prompt_hits", "num_tokens", "output_ids", "prompt"),
+        *("prompt_logprobs", "request", "request_id", "restart_after", "state"),
     )
 
     def __init__(
@@ -78,6 +81,7 @@ class Sequence:
         self.hashes = BlockHashes(prompt_hashes, self.output_ids)
         self.endings = endings
         self.max_length = max_model_len if max_tokens is None else min(self.num_tokens + max_tokens, max_model_len)
+        self.is_long, self.restart_after = False, _NEVER  # beyond so many tokens, its cache is of no use
         self.last_token_at: float | None = None
         self.followers: list[Sequence] = []  # the prompt's other samples, which wait to share its blocks
         self.num_prompt_hits: int | None = None  # prompt tokens found in the prefix cache, until its first event
@@ -90,6 +94,17 @@ class Sequence:
     def leads(self) -> bool:
         """It is its prompt's first sample, and has had no event."""
         return self.choice % self.request.submit.n == 0 and not self.output_ids
+
+    def choose_frequencies(self, short_context: int | None) -> None:
+        """Under LongRoPE, a short sequence and a long one cache different things for the same tokens."""
+        if short_context is None:
+            return
+        if self.num_tokens <= short_context:
+            self.restart_after = short_context
+        elif not self.is_long:
+            self.is_long, self.restart_after, old = True, _NEVER, self.hashes.prompt
+            salted = PromptHashes(self.prompt, sha256(old.salt).digest(), old.hash_run, is_private=old.is_private)
+            self.hashes = BlockHashes(salted, self.output_ids)
 
     def move_to(self, state: State) -> None:
         assert state in NEXT_STATES[self.state], f"a sequence cannot go from {self.state} to {state}"

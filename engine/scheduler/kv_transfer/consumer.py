@@ -53,6 +53,8 @@ class KvConsumer:
     def fetch(self, request: Request, producer: str, digest: bytes, now: float) -> None:
         sequence, transfer_id = request.sequences[0], next(self._ids)
         num_tokens = len(sequence.prompt.token_ids)
+        if self._ranks.capacity:
+            sequence.choose_frequencies(self._ranks.capacity.short_context)
         can_use_blocks = request.submit.sampling.prompt_logprobs is None and self._ranks.capacity is not None
         allocation = self._kv_cache.allocate_for_import(sequence.hashes, num_tokens) if can_use_blocks else None
         if allocation is None:

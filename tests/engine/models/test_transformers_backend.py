@@ -4,6 +4,9 @@ import pytest
 import torch
 import transformers
 
+from tailrace.engine.kernels.cpu.backend import CpuBackend
+from tailrace.engine.kernels.cpu.levels import runnable_levels
+from tailrace.engine.models.transformers_backend.model import TransformersModel
 from tests.engine.models import rig
 from tests.engine.models.rig import assert_close, load, paged_logits, reference_logits, save_tiny
 
@@ -16,7 +19,6 @@ CASES = {
     "gemma2": {"sliding_window": 9, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
     "mimo_v2_flash": {"sliding_window": 9, "head_dim": 24, "v_head_dim": 16, "num_key_value_heads": 1} | EXPERTS,
     "phi": {},
-    "phi3": {"sliding_window": 9},
     "granite": {"logits_scaling": 4.0, "embedding_multiplier": 3.0, "attention_multiplier": 0.1},
     "cohere": {"logit_scale": 0.5},
 }
@@ -34,6 +36,17 @@ def test_gpt2_gives_the_same_bits_however_the_tokens_are_batched(tmp_path, cpu):
     model = load(tmp_path, cpu)
     alone = torch.cat([paged_logits(model, [ids], chunk=1) for ids in rig.SEQUENCES])
     assert torch.equal(paged_logits(model), alone)
+
+
+def test_the_self_check_sees_no_rounding_of_the_cpu_kernels(tmp_path, monkeypatch):
+    """Their bfloat16 cache alone gives errors of 0.003, and far more whenever it tips a token to another expert."""
+    save_tiny(tmp_path, "hy_v3", num_experts=8, num_experts_per_tok=4, moe_intermediate_size=32)
+    errors, measure = [], TransformersModel._paged_error
+    monkeypatch.setattr(TransformersModel, "_paged_error", lambda *given: errors.append(measure(*given)) or errors[-1])
+    for level in runnable_levels():
+        load(tmp_path, CpuBackend(level, 1))
+        assert min(errors) < 3e-4
+        errors.clear()
 
 
 def test_it_runs_in_bfloat16(tmp_path):
@@ -64,7 +77,7 @@ LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": 
         ("bert", {}, "not causal"),
         ("gemma", {"is_causal": False}, "not causal"),
         ("gpt2", {"max_position_embeddings": 32}, "positions for 32 tokens"),
-        ("phi3", {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 32}, "longrope .* beyond 32"),
+        ("gemma", {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 32}, "longrope .* beyond 32"),
         # Its decoder numbers the positions itself, which no option of attention reveals.
         ("mbart", {"decoder_layers": 2, "decoder_attention_heads": 6, "decoder_ffn_dim": 64}, "its logits differ"),
     ],
