@@ -31,7 +31,10 @@ def read_config(folder: str | Path) -> dict[str, Any]:
 def text_config(config: dict[str, Any]) -> dict[str, Any]:
     """All the keys on one level. A model that also takes images keeps its decoder's one level down, and those win."""
     inner = unwrap(config) if str(config.get("model_type")) in WRAPPERS else config.get("text_config") or {}
-    return config | {key: value for key, value in inner.items() if value is not None}
+    merged = config | {key: value for key, value in inner.items() if value is not None}
+    if config.get("eos_token_id") is not None:  # only Gemma's outer list has the token that ends a turn
+        merged["eos_token_id"] = config["eos_token_id"]
+    return merged
 
 
 def image_processor_config(folder: str | Path) -> dict[str, Any]:

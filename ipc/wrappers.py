@@ -13,7 +13,7 @@ WRAPPERS: dict[str, dict[str, Any]] = {
     "gemma4": {"model_type": "gemma4_text", **_TIED},
     "gemma4_unified": {"model_type": "gemma4_unified_text", **_TIED},
     "idefics3": {"model_type": "llama"},
-    "kimi_k25": {"model_type": "deepseek_v3"},
+    "kimi_k25": {"model_type": "deepseek_v3", **_TIED},
     "llama4": {"model_type": "llama4_text"},
     "mistral3": {"model_type": "mistral", **_TIED},
     "qwen2_5_vl": {"model_type": "qwen2_5_vl_text"},

@@ -1,7 +1,7 @@
 """MiniMax-M2: attention whose queries, and keys, are normed over all heads at once, then experts picked by sigmoid."""
 
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from msgspec.structs import replace
 from torch import Tensor
@@ -28,6 +28,7 @@ class Config(DecoderConfig, frozen=True, kw_only=True):
     rotary_dim: Positive | None = None  # the releases' spelling of `partial_rotary_factor`
     num_experts: Positive = 256
     num_experts_per_tok: Positive = 8
+    scoring_func: Literal["sigmoid"] = "sigmoid"  # releases state it, though transformers has no other
 
     @classmethod
     def parse(cls, raw: dict[str, Any]) -> Self:

@@ -9,7 +9,7 @@ from tailrace.ipc.checkpoint import text_config
 SKIPPED = (
     r"(^|\.)mtp\.",  # the layers that predict further tokens, which only a drafter would use
     r"\.rotary_emb\.",  # frequencies that older checkpoints store, and that follow from config.json
-    r"(attn|attention)\.(bias|masked_bias|causal_mask)$",  # and likewise, causal masks
+    r"\.(attn|attention)\.(bias|masked_bias|causal_mask)$",  # and likewise, causal masks
 )
 # What a wrapper has beside its decoder. Text does not pass through them.
 AUDIO_TOWERS = ("audio_tower", "embed_audio")

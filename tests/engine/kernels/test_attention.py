@@ -1,11 +1,13 @@
-import dataclasses
 import random
+from dataclasses import replace
 
 import psutil
 import pytest
 import torch
 
+from tailrace.engine.kernels import HeadNorm
 from tailrace.engine.kernels.cpu.backend import CpuBackend
+from tailrace.engine.kernels.cpu.levels import runnable_levels
 from tailrace.engine.kernels.plain import rotate
 from tests.engine.kernels.cases import TWIN, Sequences, attention_spec, every_level, ints, normal, relative_error
 
@@ -17,6 +19,13 @@ SPECS = {
     "odd-sizes": attention_spec((0,) * 13, 22, rotary_dim=10, head_norm=True),
     "window": attention_spec((0, 0), 80, rotary_dim=80, window=19),
     "long-window": attention_spec((0,), 16, window=270),
+    "chunks": replace(attention_spec((0, 0, 1), 32, window=24), is_chunked=True, query_scales=1 + normal(2048) / 4),
+    "sinks-and-gates": replace(
+        attention_spec((0, 1, 1), 40, rotary_dim=20, window=30), sinks=torch.tensor([3.0, -200, 1]), has_gate=True
+    ),
+    "cap-and-value-norm": replace(
+        attention_spec((0, 0), 24), logit_cap=1.5, head_norm=HeadNorm(torch.ones(24), torch.ones(24), 1e-5, True)
+    ),
 }
 every_spec = pytest.mark.parametrize("spec", SPECS.values(), ids=SPECS)
 LENGTHS = [1, 15, 16, 17, 70, 600]
@@ -37,6 +46,41 @@ def test_the_twin_is_textbook_attention():
         for head, kv_head in enumerate(spec.kv_head_of):
             weights = (keys[seen, kv_head] @ queries[token, head] * spec.scale).softmax(0)
             torch.testing.assert_close(found[token, head], weights @ values[seen, kv_head])
+
+
+def test_the_twin_caps_scores_then_adds_the_sink_and_gates_the_result():
+    spec = replace(attention_spec((0,), 8), logit_cap=0.7, sinks=torch.tensor([0.5]), has_gate=True)
+    sequences = Sequences(TWIN, spec, [20])
+    queries, gates, keys, values = sequences.qkv[0].split(8, dim=1)
+    powers = (0.7 * torch.tanh(queries @ keys.T * spec.scale / 0.7)).exp().tril()
+    expected = powers @ values / (powers.sum(1, keepdim=True) + spec.sinks.exp()) * gates.sigmoid()
+    torch.testing.assert_close(sequences.run(lambda: 7), expected)
+
+
+@pytest.mark.parametrize("level", [None, *runnable_levels()])
+@pytest.mark.parametrize("sees_ahead", [True, False])
+def test_a_token_sees_on_to_its_last_visible_one_if_the_spec_says_so(level, sees_ahead):
+    backend, spec = CpuBackend(level, 2) if level else TWIN, attention_spec((0, 0), 16, window=9)
+    sequences = Sequences(backend, replace(spec, sees_ahead=sees_ahead), [3, 60])
+    sequences.step([0, 10])
+    own = torch.arange(60)
+    last = torch.where((own >= 12) & (own < 49), 48, own)  # an image that is longer than the window and than a tile
+    batch = replace(sequences.batch([3, 50]), last_visible=torch.cat([own[:3], last[10:]]).int())
+    queries, keys, values = sequences.qkv[1].view(60, 4, 16).transpose(0, 1).split([2, 1, 1])
+    hidden = (own > (last if sees_ahead else own)[:, None]) | (own <= own[:, None] - 9)
+    expected = (queries @ keys.mT * spec.scale).masked_fill(hidden, -torch.inf).softmax(-1) @ values
+    qkv = torch.cat([sequences.qkv[0], sequences.qkv[1][10:]])
+    found = backend.attention(qkv, sequences.spec, sequences.cache, batch)[3:]
+    assert relative_error(found, expected.transpose(0, 1).flatten(1)[10:]) < 0.015
+
+
+@pytest.mark.parametrize("backend", [TWIN, CpuBackend("portable", 2)], ids=["plain", "cpu"])
+def test_a_layer_may_attend_over_the_cache_of_another(backend):
+    spec = attention_spec((0, 1, 1), 32, rotary_dim=16, head_norm=True, window=19)
+    sequences = Sequences(backend, spec, [40])
+    batch, expected = sequences.batch([40]), sequences.step([40])[0]
+    queries = sequences.qkv[0][:, : 3 * 32].clone()
+    assert torch.equal(backend.attention(queries, replace(spec, writes_cache=False), sequences.cache, batch), expected)
 
 
 @every_level
@@ -96,14 +140,16 @@ def test_blocks_move_between_caches(level, spec):
         ("positions", [0, -1], "position"),
         ("query_starts", [0, 3], "query starts"),
         ("context_lengths", [1], "exceed"),
+        ("last_visible", [1, 2], "last visible"),
+        ("last_visible", [1, 0], "last visible"),
         ("context_lengths", [17], "block table"),
         ("block_tables", [[1]], "block is outside"),
     ],
 )
 def test_an_index_out_of_range_is_refused(field, values, message):
-    sequences = Sequences(CpuBackend("portable", 1), SPECS["grouped"], [2])
+    sequences = Sequences(CpuBackend("portable", 1), replace(SPECS["grouped"], sees_ahead=True), [2])
     column = (ints(values),) if field in ("slots", "block_tables") else ints(values)
-    batch = dataclasses.replace(sequences.batch([2]), **{field: column})
+    batch = replace(sequences.batch([2]), **{field: column})
     with pytest.raises(IndexError, match=message):
         sequences.backend.attention(normal(2, 640), sequences.spec, sequences.cache, batch)
 

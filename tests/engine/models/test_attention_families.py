@@ -1,4 +1,6 @@
-"""The native families that differ from Llama in their attention, alone and inside their wrappers."""
+"""The native families that differ from Llama in their attention."""
+
+import json
 
 import pytest
 import torch
@@ -34,6 +36,7 @@ CASES = {
     "llama 4, a dense layer": ("llama4_text", LLAMA4 | {"interleave_moe_layer_step": 2, "use_qk_norm": False}),
     "minimax-m2": ("minimax_m2", {"num_local_experts": 5, "num_experts_per_tok": 2, "rotary_dim": 8}),
     "ministral 3": ("ministral3", {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.5}}),
+    "phi-3": ("phi3", {"sliding_window": 9, "partial_rotary_factor": 0.75}),
 }
 
 
@@ -57,3 +60,53 @@ def test_the_cpu_kernels_give_the_same_bits_however_the_tokens_are_batched(tmp_p
         return paged_logits(model, chunk=64), torch.cat([paged_logits(model, [ids], chunk=3) for ids in SEQUENCES])
 
     assert all(torch.equal(*pair) for pair in rig.on_ranks(2, both_ways))
+
+
+@pytest.mark.parametrize(
+    ("case", "without", "older"),
+    [
+        (
+            "gemma 3",
+            ["rope_parameters", "layer_types"],
+            {"rope_theta": 900, "rope_local_base_freq": 50, "sliding_window_pattern": 2}
+            | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "hidden_act": "gelu_pytorch_tanh"},
+        ),
+        ("gemma 4", ["per_layer_config"], {"global_head_dim": 32, "num_global_key_value_heads": 1}),
+        ("gemma 4 E", ["per_layer_config"], {"global_head_dim": 32, "num_global_key_value_heads": 1}),
+        ("minimax-m2", ["rope_parameters"], {"rope_theta": 5000000}),
+        ("llama 4", ["layer_types", "moe_layers"], {"no_rope_layers": [], "no_rope_layer_interval": 2}),
+    ],
+)
+def test_the_keys_that_releases_use_mean_the_same(tmp_path, case, without, older):
+    expected = reference_logits(save_tiny(tmp_path, CASES[case][0], **CASES[case][1]))
+    rig.edit_config(tmp_path, without, **older)
+    assert_close(paged_logits(load(tmp_path)), expected)
+
+
+@pytest.mark.parametrize(
+    ("case", "keys", "cause"),
+    [
+        ("gemma 3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma 3", {"hidden_activation": "relu"}, "'relu' is not supported"),
+        ("gemma 3", {"rope_parameters": {"rope_theta": 5.0}}, "by layer type"),
+        ("gemma 4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma 4", {"rope_parameters": {SLIDING: {"rope_theta": 5.0}}}, "nothing for the full_attention layers"),
+        ("gemma 4", {"per_layer_config": {"1": {"intermediate_size": 8}}}, "intermediate_size"),
+        ("gemma 4", {"num_global_key_value_heads": 4}, "divide the query heads"),
+        ("gemma 4", {"enable_moe_block": True}, "needs num_experts"),
+        ("gemma 4 E", {"per_layer_config": {"1": {"head_dim": 32}}}, "one shape of KV heads"),
+        ("gemma 4 E", {"num_kv_shared_layers": 5}, "no cache to share"),
+        ("gemma 4 E", {"vocab_size_per_layer_input": 100}, "below vocab_size"),
+        ("glm-4.5", {"partial_rotary_factor": 0.2}, "cannot turn 3 elements"),
+        ("llama 4", {"num_experts_per_tok": 2}, "num_experts_per_tok"),
+        ("llama 4", {"no_rope_layers": [1]}, "no_rope_layers"),
+        ("llama 4", {"rope_parameters": YARN}, "'yarn' is not supported"),
+        ("minimax-m2", {"scoring_func": "softmax"}, "scoring_func"),
+        ("phi-3", {"rope_scaling": {"type": "su", "short_factor": [1.0], "long_factor": [1.0]}}, "6 entries each"),
+    ],
+)
+def test_a_config_that_cannot_be_honoured_is_refused_by_name(tmp_path, case, keys, cause):
+    model_type, options = CASES[case]
+    (tmp_path / "config.json").write_text(json.dumps(rig.TINY | options | keys | {"model_type": model_type}))
+    with pytest.raises(ValueError, match=cause):
+        load(tmp_path, dummy=True)
