@@ -26,8 +26,8 @@ class CudaBackend(PlainBackend):
 
     def __init__(self, device: torch.device, dtype: torch.dtype, is_batch_invariant: bool = False) -> None:
         super().__init__(device, dtype)
-        self.recurrent = CudaRecurrent()
         self.gpu, self.is_batch_invariant = Gpu.of(device), is_batch_invariant
+        self.recurrent = CudaRecurrent(self.gpu)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         return self._product(x, matrix, self.dtype)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tailrace.engine.kernels.backend import PagedBatch
 from tailrace.engine.kernels.caches import StateCache
+from tailrace.engine.kernels.cuda.gpu import Gpu, await_inputs
 from tailrace.engine.kernels.recurrent import L2_NORM_EPS, ConvSpec, GatedNormSpec, RecurrentKernels, ScanSpec
 
 CONV_TOKENS, CONV_CHANNELS = 16, 64
@@ -22,6 +23,9 @@ BATCH_FIELDS = ["starts", "sources", "targets"]  # slices of a buffer, whose ali
 
 
 class CudaRecurrent(RecurrentKernels):
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+
     def causal_conv(self, projected: Tensor, spec: ConvSpec, cache: StateCache, batch: PagedBatch) -> Tensor:
         width, channels = spec.weight.shape
         output, padded_width = projected.new_empty(len(projected), channels), triton.next_power_of_2(width)
@@ -43,18 +47,19 @@ class CudaRecurrent(RecurrentKernels):
             TOKENS=max(CONV_TOKENS, padded_width),
             PADDED_WIDTH=padded_width,
             CHANNELS=CONV_CHANNELS,
+            launch_pdl=self._gpu.has_dependent_launch,
         )
         return output
 
     def delta_rule(
         self, qkv: Tensor, projected: Tensor, spec: ScanSpec, cache: StateCache, batch: PagedBatch
     ) -> Tensor:
-        return _run_scan(qkv.contiguous(), projected, None, spec, cache, batch)
+        return _run_scan(qkv.contiguous(), projected, None, spec, cache, batch, self._gpu)
 
     def mamba2(
         self, qkv: Tensor, projected: Tensor, skips: Tensor, spec: ScanSpec, cache: StateCache, batch: PagedBatch
     ) -> Tensor:
-        return _run_scan(qkv.contiguous(), projected, skips, spec, cache, batch)
+        return _run_scan(qkv.contiguous(), projected, skips, spec, cache, batch, self._gpu)
 
     def gated_norm(self, x: Tensor, projected: Tensor, spec: GatedNormSpec) -> Tensor:
         output, groups = x.new_empty(x.shape), x.shape[1] // spec.group_size
@@ -72,12 +77,13 @@ class CudaRecurrent(RecurrentKernels):
             SIZE=spec.group_size,
             PADDED=padded,
             num_warps=min(max(padded // 512, 1), 16),
+            launch_pdl=self._gpu.has_dependent_launch,
         )
         return output
 
 
 def _run_scan(
-    qkv: Tensor, projected: Tensor, skips: Tensor | None, spec: ScanSpec, cache: StateCache, batch: PagedBatch
+    qkv: Tensor, projected: Tensor, skips: Tensor | None, spec: ScanSpec, cache: StateCache, batch: PagedBatch, gpu: Gpu
 ) -> Tensor:
     """Mamba-2 with `skips`, and the delta rule without. What needs no state is done first, in parallel."""
     tokens, heads, padded_dim = len(qkv), spec.num_heads, triton.next_power_of_2(spec.key_dim)
@@ -100,6 +106,7 @@ def _run_scan(
         PADDED_GROUP=triton.next_power_of_2(heads // spec.num_key_heads),
         **sizes,
         num_warps=1,
+        launch_pdl=gpu.has_dependent_launch,
     )
     queries_and_keys = qkv if normalized is None else normalized
     output = qkv.new_empty(tokens, heads * spec.value_dim)
@@ -121,6 +128,7 @@ def _run_scan(
         COLUMNS=SCAN_COLUMNS,
         **sizes,
         num_warps=max(SCAN_COLUMNS * padded_dim // SCAN_ELEMENTS_PER_WARP, 1),
+        launch_pdl=gpu.has_dependent_launch,
     )
     return output
 
@@ -146,13 +154,14 @@ def _causal_conv(
     CHANNELS: tl.constexpr,
 ):
     """A tile is `[tokens, ages, channels]`: each token's window, from the oldest input to its own."""
-    sequence = tl.program_id(1)
-    start, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
     ages = tl.arange(0, PADDED_WIDTH)[None, :, None]
     channels = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)[None, None, :]
     is_channel = channels < NUM_CHANNELS
     taps = tl.load(weights + ages * NUM_CHANNELS + channels, is_channel & (ages < WIDTH), 0)
     bias = tl.load(biases + channels, is_channel, 0)
+    await_inputs()
+    sequence = tl.program_id(1)
+    start, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
     history = states + STATE_OFFSET + channels
     source = tl.load(sources + sequence).to(tl.int64) * SLOT_SIZE
 
@@ -202,6 +211,7 @@ def _prepare_scan(
     PADDED_DIM: tl.constexpr,
 ):
     """For one token and key head: its heads' log decays and rates and, for the delta rule, its query and key."""
+    await_inputs()
     token, key_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     members = tl.arange(0, PADDED_GROUP)
     heads, is_head = key_head * (HEADS // KEY_HEADS) + members, members < HEADS // KEY_HEADS
@@ -245,6 +255,7 @@ def _scan(
     KEY_DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
 ):
+    await_inputs()
     head, sequence = tl.program_id(1), tl.program_id(2)
     start, end = tl.load(starts + sequence), tl.load(starts + sequence + 1)
     dims, own = tl.arange(0, PADDED_DIM), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
@@ -288,6 +299,7 @@ def _gated_norm(
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
 ):
+    await_inputs()
     token, group = tl.program_id(0).to(tl.int64), tl.program_id(1)
     features, inside = group * SIZE + tl.arange(0, PADDED), tl.arange(0, PADDED) < SIZE
     row = tl.load(x + token * (GROUPS * SIZE) + features, inside, 0).to(tl.float32)

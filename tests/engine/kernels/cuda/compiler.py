@@ -12,6 +12,7 @@ from triton.backends.compiler import GPUTarget
 
 from tailrace.engine.kernels.cuda.backend import CudaBackend
 from tailrace.engine.kernels.cuda.gpu import HOPPER_SHARED_MEMORY, Gpu
+from tailrace.engine.kernels.cuda.recurrent import CudaRecurrent
 
 # By architecture: an RTX 3090, which has the least shared memory of all, and an H100.
 GPUS = {86: Gpu(82, 99 * 1024, False), 90: Gpu(132, HOPPER_SHARED_MEMORY, True)}
@@ -19,7 +20,7 @@ GPUS = {86: Gpu(82, 99 * 1024, False), 90: Gpu(132, HOPPER_SHARED_MEMORY, True)}
 
 def backend_for(architecture, dtype=torch.bfloat16, **options):
     backend = CudaBackend(torch.device("cpu"), dtype, **options)
-    backend.gpu = GPUS[architecture]
+    backend.gpu, backend.recurrent = GPUS[architecture], CudaRecurrent(GPUS[architecture])
     return backend
 
 

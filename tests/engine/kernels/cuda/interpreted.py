@@ -1,5 +1,7 @@
 """The kernels in Triton's interpreter: `TRITON_INTERPRET=1 pytest` this file. Its bfloat16 is wrong, so is unused."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -10,6 +12,7 @@ from tests.engine.kernels.cuda import interpreter
 from tests.engine.kernels.cuda.agreement import SPECS, Arithmetic, Attention, Experts, Sampling
 from tests.engine.kernels.cuda.invariance import Invariance
 from tests.engine.kernels.cuda.recurrent import Recurrent
+from tests.engine.models.rig import edit_config
 
 CPU = torch.device("cpu")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, at log(0) and inf - inf
@@ -54,8 +57,15 @@ class TestInvariance(Invariance):
         return CudaBackend(CPU, torch.float16, is_batch_invariant=True)
 
 
-def test_a_model_on_the_kernels_padded_and_overlapped_agrees_with_plain_torch(monkeypatch):
+DELTA_LAYER = {"model_type": "qwen3_5_text", "architectures": None, "layer_types": ["linear_attention"]}
+DELTA_LAYER |= {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
+DELTA_LAYER |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+
+
+@pytest.mark.parametrize("keys", [{}, DELTA_LAYER], ids=["attention", "recurrent"])
+def test_a_model_on_the_kernels_padded_and_overlapped_agrees_with_plain_torch(monkeypatch, keys):
     model, settings = tiny_model(64, layers=1), {"dtype": "float32", "backend": "plain", "enforce_eager": True}
+    edit_config(Path(model), **keys)
     sampling = {"max_tokens": 3, "ignore_eos": True, "logprobs": 0, "temperature": 0.1, "top_k": 5}
     expected = Engine(model, **settings).generate([3, 4, 5], **sampling)
     monkeypatch.setattr(startup, "select_backend", lambda *_: CudaBackend(CPU, torch.float32))

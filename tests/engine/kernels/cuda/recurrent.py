@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from tests.engine.kernels.cases import TWIN
-from tests.engine.kernels.cuda.agreement import assert_agrees
+from tailrace.engine.kernels.backend import SplitNorm
+from tests.engine.kernels.cases import TWIN, normal
+from tests.engine.kernels.cuda.agreement import assert_agrees, moved, rounded
 from tests.engine.kernels.recurrent_cases import (
     GATED_NORMS,
     OPERATIONS,
@@ -47,3 +48,13 @@ class Recurrent:
         chunks = sequences.step((0, range(3), 0, [far])), sequences.step((0, range(3, 4), far, []))
         assert torch.equal(torch.cat(chunks), sequences.step((0, range(4), 0, [])))
         assert sequences.cache.states[far].any()
+
+    def test_a_rank_has_no_part_in_the_norms_of_other_groups(self, backend):
+        def normed(each):
+            x, weight = moved(each, rounded(backend, 2, 20)), (1 + normal(20) / 4).to(each.device)
+            norms = tuple(SplitNorm(0, held, range(len(held)), 40, 1e-5) for held in (weight[:0], weight))
+            sums = each.sum_squares(x, norms)
+            assert not sums[:, 0].any()
+            return each.split_rms_norm(x, sums + 7, norms)
+
+        assert_agrees(backend, normed(backend), normed(TWIN))

@@ -4,8 +4,11 @@ import pytest
 import torch
 
 from tailrace.engine.kernels.recurrent import GatedNormSpec
-from tests.engine.kernels.cuda.test_compiled import BACKEND, assert_lean, compiled  # noqa: F401
 from tests.engine.kernels.recurrent_cases import LENGTHS, STORY, Conv, RecurrentSequences, Scan, gated_norm
+
+pytest.importorskip("triton")
+
+from tests.engine.kernels.cuda.compiler import assert_lean, backend_for, compiling
 
 REAL = {  # with the size of the norm's groups
     "Qwen3.5": (Conv(4, 8192), Scan("delta", 32, 16, 128, 128), 128),
@@ -13,14 +16,15 @@ REAL = {  # with the size of the norm's groups
 }
 
 
-@pytest.mark.parametrize("model", REAL)
-def test_a_recurrent_layer(compiled, model, tmp_path):  # noqa: F811
-    conv, scan, group_size = REAL[model]
-    for operation in (conv, scan):
-        sequences = RecurrentSequences(BACKEND, operation, LENGTHS)
-        for parts in STORY:
-            sequences.step(*parts)
-    gated_norm(BACKEND, GatedNormSpec(torch.ones(4096), group_size, 1e-6, conv.channels, scan.kind == "mamba"))
+@pytest.mark.parametrize(("model", "architecture"), [("Qwen3.5", 86), ("Qwen3.5", 90), ("Nemotron", 90)])
+def test_a_recurrent_layer(model, architecture, tmp_path):
+    (conv, scan, group_size), backend = REAL[model], backend_for(architecture)
+    with compiling(architecture) as compiled:
+        for operation in (conv, scan):
+            sequences = RecurrentSequences(backend, operation, LENGTHS)
+            for parts in STORY:
+                sequences.step(*parts)
+        gated_norm(backend, GatedNormSpec(torch.ones(4096), group_size, 1e-6, conv.channels, scan.kind == "mamba"))
     # No batch brings a new variant, which would be compiled while requests wait.
     assert [kernel.name for kernel in compiled] == ["_causal_conv", "_prepare_scan", "_scan", "_gated_norm"]
     assert_lean(compiled, tmp_path)
@@ -28,7 +32,9 @@ def test_a_recurrent_layer(compiled, model, tmp_path):  # noqa: F811
     assert "cp.async" in scanning and "ld.global.v4" in scanning  # tokens are fetched ahead, and states by the vector
 
 
-def test_a_gated_convolution(compiled, tmp_path):  # noqa: F811
-    RecurrentSequences(BACKEND, Conv(3, 2048, is_gated=True), LENGTHS).step(*STORY[0])
-    assert [kernel.name for kernel in compiled] == ["_causal_conv"]
+def test_a_gated_convolution_and_a_gate_without_its_norm(tmp_path):
+    with compiling(86) as compiled:
+        RecurrentSequences(backend_for(86), Conv(3, 2048, is_gated=True), LENGTHS).step(*STORY[0])
+        gated_norm(backend_for(86), GatedNormSpec(None, 4096, 1e-6, 0, gates_first=True))
+    assert [kernel.name for kernel in compiled] == ["_causal_conv", "_gated_norm"]
     assert_lean(compiled, tmp_path)
