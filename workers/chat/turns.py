@@ -66,6 +66,7 @@ def _shows_in_place(previous: str | None, role: str, context: Context) -> bool:
         messages = [*_OPENINGS[previous], Message(role, _PROBE)]
         if not any(message.role == "user" for message in messages):  # some templates insist on one
             messages.append(_QUESTION)
+        messages += [Message("assistant", "an answer"), _QUESTION]  # one that counts turns may fail only on these
         try:
             text = render(Conversation(messages=messages), 0, context)
         except ValueError:

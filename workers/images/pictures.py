@@ -16,15 +16,10 @@ except ImportError:
     raise ValueError("images need Pillow on the server: install pillow, or Tailrace's `images` extra") from None
 
 # Some of Pillow's other readers start programs. Only newer builds of it read AVIF.
-FORMATS = (
-    "PNG",
-    "JPEG",
-    "WEBP",
-    "GIF",
-    "BMP",
-    "TIFF",
-    *(["AVIF"] if "avif" in features.get_supported_modules() else []),
-)
+FORMATS = ["PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF"]
+FORMATS += ["AVIF"] if "avif" in features.get_supported_modules() else []
+_TIFF_TILE_SIDES = (322, 323)  # the tags TileWidth and TileLength
+_FROM_URL_ALPHABET = bytes.maketrans(b"-_", b"+/")
 MAX_SIDE = 65535  # the resampling filter's memory grows with a side, however few the pixels
 DAMAGE = (OSError, ValueError, SyntaxError, EOFError, IndexError, TypeError, struct.error)  # as Pillow reports it
 
@@ -38,7 +33,7 @@ def open_url(url: str, max_pixels: int) -> Image.Image:
         raise ValueError("an image's data: URL must be base64, as in data:image/png;base64,...")
     try:
         digits = b"".join(unquote_to_bytes(payload).split())  # some clients use the URL alphabet, or leave out padding
-        contents = base64.b64decode(digits + b"=" * (-len(digits) % 4), altchars=b"-_", validate=True)
+        contents = base64.b64decode(digits.translate(_FROM_URL_ALPHABET) + b"=" * (-len(digits) % 4), validate=True)
     except ValueError:
         raise ValueError("an image's data: URL is not valid base64") from None
     try:
@@ -47,10 +42,17 @@ def open_url(url: str, max_pixels: int) -> Image.Image:
         raise ValueError(f"an image has too many pixels; the limit is {max_pixels}") from None
     except DAMAGE:
         raise ValueError(f"an image is damaged, or in none of the formats {', '.join(FORMATS)}") from None
-    width, height = picture.size
+    width, height = _decoded_size(picture)
     if width * height > max_pixels or max(width, height) > MAX_SIDE:
         raise ValueError(f"an image has {width} x {height} pixels; the limit is {max_pixels}, and {MAX_SIDE} a side")
     return picture
+
+
+def _decoded_size(picture: Image.Image) -> tuple[int, int]:
+    """A TIFF's reader makes room for a whole tile, which the file may declare to be far larger than the picture."""
+    tile = [getattr(picture, "tag_v2", {}).get(tag) for tag in _TIFF_TILE_SIDES]
+    width, height = (side if isinstance(side, int) else 0 for side in tile)
+    return max(width, picture.width), max(height, picture.height)
 
 
 def cut_tiles(picture: Image.Image, processor: ImageProcessor) -> tuple[str, Array]:

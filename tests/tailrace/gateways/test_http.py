@@ -1,7 +1,9 @@
 """What the HTTP gateway reads outside a body, and the clients that depend on it."""
 
 import asyncio
+import http.client
 import json
+import socket
 
 import openai
 import pytest
@@ -89,3 +91,27 @@ def test_a_route_gets_the_error_shape_and_the_headers_that_its_row_names(monkeyp
 
     asyncio.run(app.App(Settings(model="any", api_key=["k"]), None)(scope, None, send))
     assert (sent[0]["status"], json.loads(sent[1]["body"])) == (status, {"mine": status})
+
+
+@pytest.mark.parametrize("is_chunked", [False, True])
+@pytest.mark.parametrize("is_split", [False, True])
+def test_an_offer_of_http_2_is_declined_and_the_connection_goes_on(server, is_chunked, is_split):
+    body = json.dumps(BODY).encode()
+    framing = b"Transfer-Encoding: chunked" if is_chunked else b"Content-Length: %d" % len(body)
+    body = b"%x\r\n%b\r\n0\r\n\r\n" % (len(body), body) if is_chunked else body
+    head = b"POST /generate HTTP/1.1\r\nHost: a\r\nConnection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\n" + framing
+    with socket.create_connection(("127.0.0.1", server.port)) as link:
+        for _ in range(2):
+            if is_split:  # the body is sent only once the server has read the head
+                link.sendall(head + b"\r\nExpect: 100-continue\r\n\r\n")
+                assert link.recv(99).startswith(b"HTTP/1.1 100")
+            link.sendall(body if is_split else head + b"\r\n\r\n" + body)
+            with http.client.HTTPResponse(link) as response:
+                response.begin()
+                assert json.load(response)["generated_text"] == SENTENCE
+
+
+def test_a_slash_too_many_is_forgiven_and_other_slips_are_named(server):
+    assert {server.ask(path)[0] for path in ("/v1/models/", "/v1//models", "//v1/models")} == {200}
+    assert b"base URL" in server.ask("/v1/v1/messages", BODY)[1]
+    assert server.ask("/generate", BODY, {"content-encoding": "gzip"})[0] == 415
