@@ -16,7 +16,7 @@ _ANTHROPIC_TYPES = _OPENAI_TYPES | {408: "timeout_error", 413: "request_too_larg
 _RESPONSES_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
 
 # The ways in which workers say that a prompt, its text or its images, is too long for the context.
-_OVERFLOW = re.compile(r"maximum context length is|the context holds|fit in the context")
+_OVERFLOW = re.compile(r"maximum context length is|the context holds")
 _OVERFLOW_COUNTS = re.compile(r"has (\d+) tokens\D*(\d+) tokens")
 _RESPONSE_HEAD = re.compile(rb'"response":(\{"id":.*?"model":"(?:[^"\\]|\\.)*")')
 _SEQUENCE_NUMBER = re.compile(rb'^data: \{"type":"[^"]*","sequence_number":(\d+)', re.MULTILINE)

@@ -110,7 +110,10 @@ def _variables(conversation: Conversation, created: int) -> Json:
     }
     if (effort := conversation.reasoning_effort) is not None:
         variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-    return variables | given
+    variables |= given
+    if "enable_thinking" in variables:  # DeepSeek's and Kimi's templates call it `thinking`
+        variables.setdefault("thinking", variables["enable_thinking"])
+    return variables
 
 
 def _for_template(message: Message, template: str, as_parts: bool) -> Json:

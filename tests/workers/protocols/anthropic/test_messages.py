@@ -10,7 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+from tailrace.ipc.api_errors import ANTHROPIC_ERRORS
 from tailrace.workers.protocols.anthropic.tool_input import INVALID_JSON, ToolInput
+from tests.rig import Rig
 from tests.workers.protocols import agents
 from tests.workers.protocols.agents import BED, BODIES, CHAT, HELLO, MESSAGES, TURN, prompt_of, saying
 
@@ -112,6 +114,8 @@ def test_an_image_reaches_the_rank_as_in_a_chat():
     chat = user({"type": "image_url", "image_url": f"data:image/png;base64,{data}"})
     [image] = agents.started(MESSAGES, ours | {"max_tokens": 1}, model=vision).images
     assert [image] == agents.started(CHAT, chat, model=vision).images
+    refused = Rig(model=vision, max_model_len=64).ask(MESSAGES, ours | {"max_tokens": 1})
+    assert b"prompt is too long" in ANTHROPIC_ERRORS.body(refused.error)
 
 
 @pytest.mark.parametrize(("thinking", "is_on"), [(None, None), ("disabled", False), ("adaptive", True)])

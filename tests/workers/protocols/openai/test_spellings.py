@@ -89,6 +89,10 @@ def test_conversations(given, meant):
     assert prompt_of(CHAT, {"messages": HELLO} | given) == prompt_of(CHAT, {"messages": HELLO} | meant)
 
 
+def test_the_switch_reaches_a_template_that_calls_it_thinking():
+    assert prompt_of(CHAT, {"messages": HELLO, "thinking": {"type": "enabled"}}, "{{ thinking }}") == "True"
+
+
 def test_a_request_with_functions_gets_one_function_call():
     rig, body = saying(call("water", "{}") * 2), {"messages": HELLO, "functions": [{"name": "water"}], "seed": 0}
     [choice] = rig.ask(CHAT, body).json()["choices"]
