@@ -5,12 +5,25 @@ rebuild a stream, and what decides its end: the state of its choices, never a fo
 """
 
 from collections.abc import Callable, Iterator
+from functools import cached_property
 
 from tailrace.ipc.event_log import Started, Tokens
 from tailrace.plugins.formatter import Delta, RequestInfo, Token, Usage
 from tailrace.workers.best_of import BestOf
 from tailrace.workers.choice import Choice, spell_prompt, speller
 from tailrace.workers.job import Call, Context, Job
+
+
+class _PackedRequestInfo(RequestInfo, frozen=True, kw_only=True, dict=True):
+    """It is given packed ids, and makes lists of them only for a formatter that looks: a list is ten times the size."""
+
+    @cached_property  # type: ignore[misc]
+    def prompt_token_ids(self) -> list[list[int]]:
+        return list(map(list, super().prompt_token_ids))
+
+    @property
+    def prompt_lengths(self) -> list[int]:
+        return list(map(len, super().prompt_token_ids))
 
 
 class Transcript:
@@ -34,14 +47,14 @@ class Transcript:
         job, context = self._job, self._context
         spell = speller(context.tokenizer)
         self._choices = [Choice(index, job, context, spell) for index in range(self._num_unfinished)]
-        job.formatter.request = RequestInfo(
+        job.formatter.request = _PackedRequestInfo(
             id=job.id,
             created=self._call.created,
             model=job.model or context.settings.model_names[0],
             body=self._call.body,
             stream=job.stream,
             prompts=job.prompt_texts,
-            prompt_token_ids=[prompt.token_ids.tolist() for prompt in job.prompts],
+            prompt_token_ids=[prompt.token_ids for prompt in job.prompts],  # type: ignore[misc]
             n=job.n,
             seed=event.seed,
             tokenizer=context.tokenizer,

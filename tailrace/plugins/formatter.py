@@ -103,6 +103,11 @@ class RequestInfo(Struct, frozen=True, kw_only=True):
     seed: int
     tokenizer: Tokenizer
 
+    @property
+    def prompt_lengths(self) -> list[int]:
+        """In tokens. For a long prompt, this is much cheaper than the first use of `prompt_token_ids`."""
+        return list(map(len, self.prompt_token_ids))
+
 
 class Formatter:
     """Turns one request's deltas into its response. Each request gets its own instance.

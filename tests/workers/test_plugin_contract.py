@@ -254,3 +254,17 @@ def test_the_example_parser(at):
     trace = [steps_of("[plan]Look [up].[/plan]At dusk. [pla", at)]
     rig = Rig(trace, plugins=[example("reasoning_parser")], reasoning_parser="plan")
     assert gathered(rig, CHAT, True) == gathered(rig, CHAT, False) == [["At dusk. [pla", "Look [up].", "", "stop"]]
+
+
+def test_a_formatter_gets_the_prompts_ids_as_plain_lists():
+    class Prompts(Formatter):
+        name = "prompts"
+
+        def format(self, delta):
+            return None
+
+        def finish(self, usage):
+            return repr((self.request.prompt_lengths, self.request.prompt_token_ids))
+
+    answer = Rig(plugins=[Prompts]).ask("/v1/completions", {"prompt": [[5, 6], [7]], "output_formatter": "prompts"})
+    assert answer.data == b"([2, 1], [[5, 6], [7]])"

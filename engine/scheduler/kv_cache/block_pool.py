@@ -7,7 +7,7 @@ far as it is needed.
 """
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from tailrace.engine.scheduler.kv_cache.events import KvEvents
 
@@ -35,8 +35,9 @@ class BlockPool:
         """The group's blocks in the prefix cache, by hash."""
         return self._block_with[group]
 
-    def fits(self, num_new: int, shared: Iterable[int]) -> bool:
-        return num_new + sum(map(self._idle.__contains__, shared)) <= self.num_free
+    def fits(self, num_new: int, shared: Collection[int]) -> bool:
+        room = self.num_free - num_new
+        return len(shared) <= room or sum(map(self._idle.__contains__, shared)) <= room
 
     def take(self, num_new: int, shared: list[int]) -> list[int] | None:
         """Hold the `shared` blocks, and return `num_new` more. None: they don't fit, and nothing has changed."""

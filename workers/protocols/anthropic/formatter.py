@@ -35,7 +35,7 @@ class MessagesFormatter(BlockFormatter):
             return BlockFormatter.format(self, delta)
         # Some clients read the prompt's counts from `message_start` alone, so it waits until the cached ones are known.
         self._has_begun = True
-        usage = _counts(Usage(len(self.request.prompt_token_ids[0]), 0, delta.cached_tokens))
+        usage = _counts(Usage(self.request.prompt_lengths[0], 0, delta.cached_tokens))
         message = self._message([], {"stop_reason": None, "stop_sequence": None}, usage)
         return _event("message_start", message=message) + (super().format(delta) or b"")
 

@@ -62,7 +62,7 @@ class GrpcFormatter(Formatter):
 
     def _fill(self, message: Any, index: int, choice: _Choice, token_ids: list[int], logprobs: list[Logprob]) -> None:
         message.index = index
-        message.prompt_tokens = len(self.request.prompt_token_ids[0])
+        message.prompt_tokens = self.request.prompt_lengths[0]
         message.completion_tokens = len(token_ids)
         message.cached_tokens = choice.cached_tokens
         if self._num_top is not None:

@@ -179,7 +179,7 @@ class AsyncModeFormatter(_LmiFormatter):
                     "finish_reason": delta.finish_reason,
                     "seed": self._shown.seed,
                     "generated_tokens": _num_generated(sequence),
-                    "input_length": len(self.request.prompt_token_ids[0]),
+                    "input_length": self.request.prompt_lengths[0],
                 }
         return self._frame(record)
 

@@ -99,7 +99,7 @@ class OpenAIFormatter(Formatter):
 
     def frame(self, **fields: Any) -> bytes:
         if self.options.continuous_usage and "usage" not in fields:
-            fields["usage"] = _usage(sum(map(len, self.request.prompt_token_ids)), self._num_tokens)
+            fields["usage"] = _usage(sum(self.request.prompt_lengths), self._num_tokens)
         return b"data: " + encode(self._envelope() | fields) + b"\n\n"
 
     def spelling(self, token: Token) -> str:
