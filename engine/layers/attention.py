@@ -10,7 +10,7 @@ from tailrace.engine.layers.layer import Layer
 from tailrace.engine.layers.linear import column_parallel, row_parallel
 from tailrace.engine.layers.loader import Loader
 from tailrace.engine.layers.norm import RmsNorm
-from tailrace.engine.layers.sharding import split_heads
+from tailrace.engine.layers.sharding import features, split_heads
 from tailrace.ipc.cache_spec import Full, Window
 
 
@@ -90,7 +90,3 @@ class Attention(Layer):
     def project(self, x: Tensor) -> Tensor:
         """The `qkv` of `Backend.attention`."""
         return self.backend.linear(x, self._qkv)
-
-
-def features(heads: range, head_dim: int) -> range:
-    return range(heads.start * head_dim, heads.stop * head_dim)

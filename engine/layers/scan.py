@@ -18,7 +18,7 @@ from tailrace.engine.layers.layer import Layer
 from tailrace.engine.layers.linear import row_parallel
 from tailrace.engine.layers.loader import Loader
 from tailrace.engine.layers.norm import RmsNorm
-from tailrace.engine.layers.sharding import shifted, split
+from tailrace.engine.layers.sharding import features, shifted, split
 from tailrace.ipc.cache_spec import State
 
 
@@ -73,8 +73,7 @@ class ScanHeads:
         return [self._shard(heads, range(heads[0] // count, heads[-1] // count + 1)) for heads in shares]
 
     def _shard(self, heads: range, key_heads: range) -> ScanShard:
-        values = range(heads.start * self.value_dim, heads.stop * self.value_dim)
-        return ScanShard(heads, key_heads, values, range(key_heads.start * self.key_dim, key_heads.stop * self.key_dim))
+        return ScanShard(heads, key_heads, features(heads, self.value_dim), features(key_heads, self.key_dim))
 
 
 class ScanLayer(Layer):

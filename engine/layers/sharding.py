@@ -19,6 +19,10 @@ def split(count: int, num_ranks: int, what: str, *, multiple: int = 1, preferred
     return [range(start, stop) for start, stop in pairwise(bounds)]
 
 
+def features(heads: range, head_dim: int) -> range:
+    return range(heads.start * head_dim, heads.stop * head_dim)
+
+
 def shifted(share: range, offset: int) -> range:
     return range(share.start + offset, share.stop + offset)
 

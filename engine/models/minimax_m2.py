@@ -9,8 +9,7 @@ from torch import Tensor
 from tailrace.engine.kernels.backend import SplitNorm
 from tailrace.engine.kernels.experts import Routing
 from tailrace.engine.layers import Attention, Heads, Layer, Loader, Moe, RmsNorm, RoutedExperts, Router, rotary_table
-from tailrace.engine.layers.attention import features
-from tailrace.engine.layers.sharding import split_heads
+from tailrace.engine.layers.sharding import features, split_heads
 from tailrace.engine.models.config import DecoderConfig, Positive
 from tailrace.engine.models.decoder import Decoder
 
