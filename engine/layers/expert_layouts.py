@@ -33,8 +33,9 @@ def expert_reader(loader: Loader, whole: ExpertsSpec, features: range, layout: S
 
 def pass_over(loader: Loader, numbers: set[int]) -> None:
     """Counts the tensors of these experts as read: the ranks that hold them refuse any that they do not use."""
-    modules = tuple(f"{loader.module}.{number}." for number in numbers)
-    loader.weights.unread -= {name for name in loader.weights.unread if name.startswith(modules)}
+    prefix, modules = f"{loader.module}.", set(map(str, numbers))
+    inside = (name for name in loader.weights.unread if name.startswith(prefix))
+    loader.weights.unread -= {name for name in inside if name.removeprefix(prefix).partition(".")[0] in modules}
 
 
 def _read_single(
