@@ -18,7 +18,6 @@ class Layer(ABC):
 
     cache_spec: CacheSpec | None = None
     cache_of: "Layer | None" = None  # an earlier layer whose cache it reads, instead of having its own
-    is_capturable = True  # it never makes the host wait for the device, so it may go in a CUDA graph
 
     def __init__(self, loader: Loader, norm: RmsNorm) -> None:
         self.backend, self.group, self.norm = loader.backend, loader.group, norm

@@ -73,7 +73,7 @@ class Mla(Layer):
         norm_weight = loader.at("kv_a_layernorm").vector("weight", kv_rank)
         self._spec = MlaSpec(to_latent, from_latent, rotary, norm_weight, INNER_NORM_EPS, scale)
         self._output = row_parallel(loader.at("o_proj"), num_heads * value_dim, features(value_dim), norm.size, bias)
-        self.cache_spec, self.is_capturable = Latent(size), False
+        self.cache_spec = Latent(size)
 
     def forward(self, residual: Tensor, update: Tensor | None, batch: PagedBatch, cache: LayerCache | None) -> Tensor:
         assert cache is not None

@@ -18,6 +18,8 @@ class Decoder(Model):
     `logit_cap` bounds the logits, as `Backend.soft_cap` does.
     """
 
+    is_capturable = True
+
     def __init__(
         self,
         config: DecoderConfig,
@@ -45,7 +47,6 @@ class Decoder(Model):
         layers = [layer for layer in self.layers if isinstance(layer, Layer)]
         self._cache_owners = [layer for layer in layers if layer.cache_spec]
         self.cache_specs = [layer.cache_spec for layer in layers if layer.cache_spec]
-        self.is_capturable = all(layer.is_capturable for layer in layers)
         self._taped_forward = self.backend.taped(self._forward)
 
     def embed(self, token_ids: Tensor) -> Tensor:

@@ -5,8 +5,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from tailrace.engine.kernels.activation import SILU, Activation
-from tailrace.engine.kernels.backend import AttentionSpec, LayerCache, Matrix, PagedBatch, SplitNorm
-from tailrace.engine.kernels.cuda import attention, cache_write, matmul, matvec, norm, sampling
+from tailrace.engine.kernels.backend import AttentionSpec, LayerCache, Matrix, MlaSpec, PagedBatch, SplitNorm
+from tailrace.engine.kernels.caches import LatentCache
+from tailrace.engine.kernels.cuda import attention, cache_write, matmul, matvec, mla, norm, sampling
 from tailrace.engine.kernels.cuda.activation import activate
 from tailrace.engine.kernels.cuda.experts import choose_experts, mix_experts
 from tailrace.engine.kernels.cuda.gpu import Gpu
@@ -91,6 +92,10 @@ class CudaBackend(PlainBackend):
         qkv = qkv.contiguous()
         queries = cache_write.rotate_and_cache(qkv, spec, cache, batch, self.gpu)
         return attention.attend(queries, qkv, spec, cache, batch, self.gpu, self.is_batch_invariant)
+
+    def mla(self, queries: Tensor, latents: Tensor, spec: MlaSpec, cache: LayerCache, batch: PagedBatch) -> Tensor:
+        assert isinstance(cache, LatentCache)
+        return mla.mla(queries, latents, spec, cache, batch, self.gpu, self.is_batch_invariant)
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         return sampling.log_softmax(logits)

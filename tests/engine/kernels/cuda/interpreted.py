@@ -11,6 +11,7 @@ from tests.engine.executor.rig import Engine, tiny_model
 from tests.engine.kernels.cuda import interpreter
 from tests.engine.kernels.cuda.agreement import SPECS, Arithmetic, Attention, Experts, Sampling
 from tests.engine.kernels.cuda.invariance import Invariance
+from tests.engine.kernels.cuda.mla import LatentAttention
 from tests.engine.kernels.cuda.recurrent import Recurrent
 from tests.engine.models.rig import edit_config
 
@@ -38,7 +39,7 @@ class TestAttentionAndExperts(Attention, Experts):
         self.test_experts_with_each_tile(backend, "biased", range(2, 5), 5, 2)
 
 
-class TestRecurrent(Recurrent):
+class TestRecurrentAndLatent(Recurrent, LatentAttention):
     @pytest.fixture
     def backend(self, request):
         """The interpreter is slow, so each case gets one precision."""
