@@ -18,6 +18,7 @@ from tailrace.ipc.pipe import Pipe, PipeClosedError
 log = logging.getLogger(__name__)
 LAUNCHERS_SIGNALS = (signal.SIGINT, signal.SIGTERM)  # sent to a whole group, they are the launcher's to act on
 _PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class Launcher(Pipe):
@@ -69,6 +70,13 @@ def _tie_to_launcher(at_its_death: signal.Signals) -> Launcher:
     return launcher
 
 
+def _reuse_buffers() -> None:
+    """glibc would return each long message's buffer to the kernel, and fault the next one's pages in one by one."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 2**21)
+        mallopt(_M_TRIM_THRESHOLD, 2**23)
+
+
 def run(main: Callable[[Start, Launcher], None], *, says_goodbye: bool = False) -> NoReturn:
     """Be a child process. A `ValueError` or `OSError` before `Launcher.ready` is shown to the user as it is.
 
@@ -81,6 +89,8 @@ def run(main: Callable[[Start, Launcher], None], *, says_goodbye: bool = False) 
         assert isinstance(start, Start)
         setproctitle(f"tailrace {start.role} {start.index}")
         start_logging(f"{start.role} {start.index}", start.settings.log_level)
+        if start.role != "rank" or start.settings.replay:  # tensors are better served by glibc's adaptive limits
+            _reuse_buffers()
         main(start, launcher)
     except PipeClosedError:
         pass

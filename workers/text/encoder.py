@@ -24,7 +24,8 @@ _PLACEHOLDER_ID = 2**31 - 1
 
 def check_unicode(text: str) -> None:
     try:
-        text.encode()
+        if not text.isascii():
+            text.encode("utf-16")  # several times as fast as UTF-8
     except UnicodeEncodeError as error:
         raise ValueError(f"the text is not valid Unicode: a lone surrogate at position {error.start}") from None
 

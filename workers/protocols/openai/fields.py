@@ -229,6 +229,7 @@ def model_name(asked: str | None, context: Context) -> str:
 
 
 def as_token_ids(name: str, values: object) -> list[int]:
-    if not isinstance(values, list) or not set(map(type, values)) <= {int}:
+    # A generator, since one call over millions of ids would hold the GIL, and so every stream, for all that time.
+    if not isinstance(values, list) or not all(type(value) is int for value in values):
         raise ValueError(f"{name} must hold token ids, which are integers")
     return values
