@@ -33,11 +33,9 @@ class Config(DecoderConfig, frozen=True, kw_only=True):
 
 
 def load(config: Config, loader: Loader) -> Decoder:
-    heads, width, rope = config.heads, config.intermediate_size, config.long_rope
+    heads, width, window, rope = config.heads, config.intermediate_size, config.sliding_window, config.long_rope
     rotary = _long_table(config, rope, loader) if rope else rotary_table(config, heads.head_dim, loader, partial=True)
     queries, kv = heads.num_heads * heads.head_dim, heads.num_kv_heads * heads.head_dim
-    # Phi-4-mini names a window that is longer than its context.
-    window = config.sliding_window if (config.sliding_window or math.inf) < loader.max_model_len else None
 
     def block(index: int, layer: Loader) -> Iterator[Layer]:
         attention = layer.at("self_attn").fused("qkv_proj", q_proj=queries, k_proj=kv, v_proj=kv)

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
 from typing import cast
 
 import torch
@@ -28,6 +27,7 @@ from tailrace.engine.kernels.backend import (
 )
 from tailrace.engine.kernels.caches import BlockCache, KvCache
 from tailrace.engine.kernels.cpu.addresses import address_of, address_or_null
+from tailrace.engine.kernels.cpu.attention import spec_record, split_norm_records
 from tailrace.engine.kernels.cpu.cache import STRIP, CpuCache, padded_head_dim
 from tailrace.engine.kernels.cpu.experts import activation_record, choices_record, routing_record
 from tailrace.engine.kernels.cpu.latents import CpuLatentCache
@@ -38,7 +38,6 @@ from tailrace.engine.kernels.experts import Experts, ExpertsSpec, ReadExpert, Ro
 from tailrace.engine.kernels.memory import HugePageArena
 
 INPUT_GROUP = 64
-NO_WINDOW = 1 << 31
 FORMAT_KERNELS = ("pack", "embed", "linear", "moe")
 
 
@@ -222,12 +221,12 @@ class CpuBackend(Backend):
 
     def sum_squares(self, x: Tensor, norms: tuple[SplitNorm, ...]) -> Tensor:
         rows, length = shape = x.shape
-        arguments = _split_norm_records(norms, length), len(norms), address_of(x, shape), rows, length
+        arguments = split_norm_records(norms, length), len(norms), address_of(x, shape), rows, length
         return self._run(self._native.sum_squares, self._empty(rows, len(norms)), *arguments)
 
     def split_rms_norm(self, x: Tensor, sums: Tensor, norms: tuple[SplitNorm, ...]) -> Tensor:
         rows, length = x.shape
-        arguments = _split_norm_records(norms, length), len(norms), address_of(sums, (rows, len(norms)))
+        arguments = split_norm_records(norms, length), len(norms), address_of(sums, (rows, len(norms)))
         return self._run_in_place(self._native.split_rms_norm, x, *arguments)
 
     def add(self, x: Tensor, other: Tensor, scale: float = 1.0) -> Tensor:
@@ -264,7 +263,7 @@ class CpuBackend(Backend):
         tape = self._recording()
         if spec not in self._spec_records:
             with tape.paused() if tape else nullcontext():
-                self._spec_records[spec] = _spec_record(spec)
+                self._spec_records[spec] = spec_record(spec)
         tokens, batch_record = self._batch_record(batch, cache)
         width, source = spec.num_heads * spec.head_dim, address_of(qkv, (tokens, spec.input_width))
         records = self._spec_records[spec][0], cache.record, batch_record
@@ -342,38 +341,6 @@ class CpuBackend(Backend):
         settings = map(address_of, columns, [(rows,)] * 5, (float32, int32, float32, float32, float32))
         out = torch.empty(rows, dtype=torch.int64)
         return self._run(self._native.sample, out, address_of(logits, shape), rows, length, *settings)
-
-
-def _split_norm_records(norms: tuple[SplitNorm, ...], length: int) -> bytes:
-    """An array of `SplitNorm` of csrc/norm.h, for rows of `length`."""
-    records = b""
-    for norm in norms:
-        width, counted = len(norm.weight), norm.counted
-        if not 0 <= norm.start <= counted.start <= counted.stop <= norm.start + width <= length:
-            raise ValueError(f"the columns of a split norm are not among the {length} that there are")
-        fields = norm.start, width, counted.start, len(counted), norm.size, norm.eps
-        records += struct.pack("P5qd", address_of(norm.weight, (width,)), *fields)
-    return records
-
-
-def _spec_record(spec: AttentionSpec) -> tuple[bytes, Tensor]:
-    """A `Spec` of csrc/attention.h, and the table of heads that it points to."""
-    group_sizes = map(spec.kv_head_of.count, range(spec.num_kv_heads))
-    first_heads = torch.tensor([0, *accumulate(group_sizes)], dtype=int32)
-    rotary, norms = (0, 0, 0), (0, 0, 0.0)
-    if spec.rotary is not None:
-        positions, rotary_dim = spec.rotary.shape
-        rotary = address_of(spec.rotary, (positions, rotary_dim)), positions, rotary_dim
-    if norm := spec.head_norm:
-        norms = address_of(norm.query_weight, (spec.head_dim,)), address_of(norm.key_weight, (spec.head_dim,)), norm.eps
-    scales = (0, 0)
-    if spec.query_scales is not None:
-        scales = address_of(spec.query_scales, (len(spec.query_scales),)), len(spec.query_scales)
-    sinks = address_or_null(spec.sinks, (spec.num_heads,))
-    numbers = spec.scale, spec.logit_cap or 0, spec.window or NO_WINDOW
-    flags = bool(norm and norm.norms_values), spec.is_chunked, spec.sees_ahead, spec.has_gate, spec.writes_cache
-    record = struct.pack("2P2q2PdPqP2d6q", first_heads.data_ptr(), *rotary, *norms, *scales, sinks, *numbers, *flags)
-    return record, first_heads
 
 
 def _batch_records(batch: PagedBatch) -> list[bytes]:
