@@ -31,6 +31,7 @@ class DecoderConfig(RotaryConfig, frozen=True, kw_only=True):
     is_causal: bool = True
 
     activations: ClassVar[tuple[str, ...]] = ("silu", "swish")  # the names of the one that the family has
+    overflows_float16: ClassVar[bool] = False  # its releases' activations exceed 65,504, and every logit would be NaN
     norm_offset: ClassVar[float] = 0  # 1 in the families whose norms multiply by 1 + w
 
     @classmethod

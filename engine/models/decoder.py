@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -29,6 +30,8 @@ class Decoder(Model):
         embedding_scale: float = 1.0,
         logit_cap: float | None = None,
     ) -> None:
+        if config.overflows_float16 and loader.backend.dtype is torch.float16:
+            raise ValueError("this family's activations overflow float16: use --dtype bfloat16 or float32")
         self.backend, self.group, self._logit_cap = loader.backend, loader.group, logit_cap
         self.vocab_size, self.hidden_size = shape = config.vocab_size, config.hidden_size
         # The largest matrices come first, while there is the most room to pack them.

@@ -50,6 +50,7 @@ class Config(GemmaConfig, frozen=True, kw_only=True):
     rope_local_base_freq: float = 1e4
     use_bidirectional_attention: bool | None = False
 
+    overflows_float16: ClassVar[bool] = True
     norm_offset: ClassVar[float] = 1
 
     def __post_init__(self) -> None:

@@ -32,6 +32,7 @@ class Config(DecoderConfig, frozen=True, kw_only=True):
     swiglu_alpha: float = 1.702
     swiglu_limit: float = 7.0
 
+    overflows_float16: ClassVar[bool] = True
     default_rope: ClassVar[dict[str, Any]] = {
         "rope_type": "yarn",
         "factor": 32.0,

@@ -110,3 +110,18 @@ def test_a_config_that_cannot_be_honoured_is_refused_by_name(tmp_path, case, key
     (tmp_path / "config.json").write_text(json.dumps(rig.TINY | options | keys | {"model_type": model_type}))
     with pytest.raises(ValueError, match=cause):
         load(tmp_path, dummy=True)
+
+
+@pytest.mark.parametrize("model_type", ["gemma3_text", "gpt_oss"])
+def test_float16_is_refused_where_real_weights_overflow_it(tmp_path, model_type):
+    (tmp_path / "config.json").write_text(json.dumps(rig.TINY | {"model_type": model_type}))
+    with pytest.raises(ValueError, match="overflow float16"):
+        load(tmp_path, select_backend("plain", dtype="float16", num_threads=1), dummy=True)
+
+
+@pytest.mark.parametrize("case", ["gemma 4 E", "gpt-oss", "llama 4", "minimax-m2"])
+@pytest.mark.parametrize("options", [{"name": "plain", "dtype": "bfloat16"}, {"quantization": "int8"}], ids=str)
+def test_a_family_runs_in_less_precision(tmp_path, case, options):
+    expected = reference_logits(save_tiny(tmp_path, CASES[case][0], **CASES[case][1]))
+    found = paged_logits(load(tmp_path, select_backend(num_threads=1, **options)))
+    assert (found - expected).abs().median() < 0.1 * expected.std()
