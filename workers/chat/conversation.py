@@ -172,7 +172,7 @@ class Conversation(Struct, kw_only=True):
     def thinking_budget(self) -> int | None:
         switches = [switch for switch in (self.thinking, self.reasoning) if isinstance(switch, ThinkingSwitch)]
         budgets = (budget for switch in switches for budget in (switch.budget_tokens, switch.max_tokens))
-        return next((budget for budget in budgets if budget is not None), None)
+        return next((budget for budget in budgets if budget is not None and budget >= 0), None)  # -1 is no limit
 
 
 def function_tool(name: str | None, description: str | None, parameters: object, strict: bool | None) -> Json:

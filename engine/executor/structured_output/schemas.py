@@ -22,7 +22,8 @@ _APPLICATORS = {"anyOf", "oneOf", "allOf", "$ref", "if", "dependentSchemas"}
 # They constrain nothing, but llguidance takes any keyword beside a recursive $ref for a constraint, and gives up.
 _ANNOTATIONS = {"deprecated", "discriminator", "example", "markdownDescription", "nullable", "propertyOrdering"}
 _COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
-_LARGEST = 2**53 - 1  # llguidance fails on the bounds that Java's and Rust's generators give every long and double
+_BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
+_LARGEST = 2**53 - 1
 _DRAFT = re.compile(
     r"http://json-schema\.org/draft-0[467]/schema#?|https://json-schema\.org/draft/20(19-09|20-12)/schema"
 )
@@ -38,6 +39,7 @@ def make_enforceable(schema: Any) -> list[str]:
     notes: list[str] = []
     for node in _subschemas(schema):
         _tidy(node)
+        _narrow_bounds(node)
         _require_tag(node, schema)
         _list_property_names(node, schema)
         notes += _relax_pattern(node) + _relax_pattern_properties(node) + _relax_multiple_of(node)
@@ -85,10 +87,6 @@ def _tidy(node: Json) -> None:
             node[keyword] = {}
         elif keyword in _COUNTS and isinstance(value, float) and value.is_integer():
             node[keyword] = int(value)
-        elif keyword in ("minimum", "exclusiveMinimum") and isinstance(value, int | float):
-            node[keyword] = max(value, -_LARGEST)
-        elif keyword in ("maximum", "exclusiveMaximum") and isinstance(value, int | float):
-            node[keyword] = min(value, _LARGEST)
         elif keyword == "$ref" and isinstance(value, str):  # names of generic classes have brackets and spaces
             node[keyword] = quote(value, safe="#/$%:~@!&'()*+,;=?")
         elif keyword == "type" and isinstance(value, str):  # Gemini's are in capitals
@@ -102,7 +100,7 @@ def _tidy(node: Json) -> None:
 
 def _says_nothing(keyword: str, value: Any) -> bool:
     match keyword, value:
-        case (("const" | "x-guidance"), _):
+        case "const", _:
             return False
         case (_, None) | ("uniqueItems", False) | ("required", bool()):
             return True
@@ -110,7 +108,19 @@ def _says_nothing(keyword: str, value: Any) -> bool:
             return not _DRAFT.fullmatch(str(value))
         case "format", str():  # JSON Schema makes a format that a validator does not know an annotation
             return _has_fault({"type": "string", "format": value})
-    return keyword in _ANNOTATIONS or keyword.startswith("x-")
+    return keyword in _ANNOTATIONS or (
+        keyword.startswith("x-") and not isinstance(value, dict)
+    )  # a $ref may lead there
+
+
+def _narrow_bounds(node: Json) -> None:
+    """llguidance fails on the bounds that Java's and Rust's generators give every long and double."""
+    bounds = {key: node[key] for key in _BOUNDS if type(node.get(key)) in (int, float)}
+    if any(abs(bound) > _LARGEST for bound in bounds.values()) and _has_fault(
+        {"type": node.get("type", "number"), **bounds}
+    ):
+        for key, bound in bounds.items():
+            node[key] = max(bound, -_LARGEST) if key in _BOUNDS[:2] else min(bound, _LARGEST)
 
 
 def _require_tag(node: Json, root: Json) -> None:
@@ -151,11 +161,10 @@ def _list_property_names(node: Json, root: Json) -> None:
     if keywords in ({"enum"}, {"const"}):
         listed = [name for name in _constants(rules) if isinstance(name, str)]
         node |= {"properties": dict.fromkeys(listed, values), "additionalProperties": False}
-    elif keywords == {"pattern"} and isinstance(rules["pattern"], str):
+    elif isinstance(rules.get("pattern"), str):
         node |= {"patternProperties": {rules["pattern"]: values}, "additionalProperties": False}
-    elif keywords:
-        return
-    del node["propertyNames"]
+    if keywords in (set(), {"enum"}, {"const"}, {"pattern"}):  # else it stays, and llguidance warns of it
+        del node["propertyNames"]
 
 
 def _relax_pattern(node: Json) -> list[str]:

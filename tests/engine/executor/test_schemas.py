@@ -61,6 +61,7 @@ def compiled(schema, is_strict=False):
         ({"type": "object", "properties": {"format": STRING, "not": {"properties": []}}}, {"not": {}}, {"format": 1}),
         ({"type": "STRING", "enum": None, "minLength": 1.0, "required": True}, "a", ""),
         (INTEGER | {"minimum": -(2**63), "maximum": 2**63 - 1}, -(10**15), 1.5),
+        (INTEGER | {"minimum": 10**17, "maximum": 10**18}, 2 * 10**17, 5),
         ({"type": "number", "minimum": -1.7976931348623157e308, "maximum": 3.4e38}, -1.5, "a"),
         (STRING | {"$schema": "http://json-schema.org/schema#", "pattern": "^a[^]\\Z"}, "ab", "abc"),
         ({"$ref": "#/parts/Page[Bed]", "parts": {"Page[Bed]": STRING | {"format": "binary"}}}, "a", 1),
@@ -77,7 +78,7 @@ def test_these_are_enforced_in_full_even_if_strict(schema, good, bad):
     ("schema", "name", "good", "bad"),
     [
         (SET, "uniqueItems", [1, 2], ["a"]),
-        (record({"maxLength": 2}), "propertyNames", {"a": 1}, {"a": "b"}),
+        (record({"maxLength": 2, "pattern": "^a"}), "propertyNames", {"a": 1}, {"b": 1}),
         ({"oneOf": [INTEGER, {"type": "number"}]}, "oneOf", 1.5, "a"),
         (STRING | {"pattern": r"^(?!\.)(?!.*(\.\.|[)]))[a.]+\b$"}, "look-around", "a.a", "b"),
         (STRING | {"pattern": r"^(a)\1$", "maxLength": 2}, "pattern", "aa", "aaa"),
