@@ -5,7 +5,7 @@ from urllib.parse import parse_qsl
 
 from tailrace.ipc.api_errors import ANTHROPIC_ERRORS, OPENAI_ERRORS, ErrorShape
 from tailrace.ipc.client import Error
-from tailrace.ipc.routes import Route
+from tailrace.ipc.routes import ROUTES, Route
 
 # Of a header that is passed on. The router holds it while the request is open, but budgets only for bodies.
 MAX_HEADER_LENGTH = 1024
@@ -14,17 +14,15 @@ REQUEST_ID = b"x-request-id"
 _NAMES_MODEL = re.compile(r"/predictions/(.*)|/models/(.+)/invoke")
 
 
-def tidy_path(path: str) -> str:
-    """A client that joins a base URL and a path often leaves a slash too many: at the start, after /v1, or last."""
-    return "/" + path.strip("/").replace("v1//", "v1/", 1) if "//" in path or path.endswith("/") else path
-
-
 def address(path: str, query: bytes, headers: dict[bytes, bytes]) -> tuple[str, str | None]:
     """The route's name, and any model that is named. LMI's clients name it in the path, the query or a header."""
     if found := _NAMES_MODEL.fullmatch(path):
         return "/invocations", found[2] or found[1]
     if path.startswith("/v1/models/"):
         return "/v1/models", path.removeprefix("/v1/models/")
+    # A client that joins a base URL and a path often leaves a slash too many.
+    if path not in ROUTES and (tidy := "/" + "/".join(filter(None, path.split("/")))) in ROUTES:
+        path = tidy
     if path == "/invocations":
         in_query = dict(parse_qsl(query.decode("latin-1"))).get("model_name")
         return path, in_query or headers.get(b"model_name", b"").decode(errors="replace") or None

@@ -12,7 +12,6 @@ from tailrace.gateways.http.addressing import (
     no_route,
     passed_headers,
     shape_without_route,
-    tidy_path,
 )
 from tailrace.gateways.http.relay import Relay
 from tailrace.gateways.http.replies import Message, Receive, Send, send_error, send_whole, with_header
@@ -36,7 +35,7 @@ class App:
         self._keys = ApiKeys(settings.api_key)
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
-        path, headers = tidy_path(scope["path"]), dict(scope["headers"])
+        path, headers = scope["path"], dict(scope["headers"])
         if REQUEST_ID in headers:
             send = with_header(send, REQUEST_ID, headers[REQUEST_ID][:MAX_HEADER_LENGTH])
         name, model = address(path, scope["query_string"], headers)
