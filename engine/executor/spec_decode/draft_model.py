@@ -1,7 +1,8 @@
 """Drafts by a smaller model's greedy choice. It is whole on rank 0, with caches of its own on the target's block ids.
 
 It computes every prompt along with the target, so that a block which the prefix cache hands out is good for both.
-While a sequence is not worth drafting for, it falls behind by a few tokens and catches up in one pass.
+While a sequence is not worth drafting for, it falls behind by a few tokens and catches up in one pass. By then a
+window's oldest block may be another sequence's. That can only spoil a guess: the two models share no memory.
 """
 
 from collections.abc import Sequence
@@ -75,9 +76,8 @@ class ModelDrafter(Drafter):
     def _advance(self, work: list[_Item], states: RowStates | None = None) -> list[_Item]:
         """One pass. Returns what is left."""
         slots, starts, ends, wanted = np.array(work).T
-        rows = Rows(
-            self._runner.batch, slots, starts, ends - starts, wanted > 0, int((ends - starts).sum()), {}, states
-        )
+        lengths = ends - starts
+        rows = Rows(self._runner.batch, slots, starts, lengths, wanted > 0, int(lengths.sum()), states=states)
         hidden = self._runner.forward(rows)
         for slot, _, end, _ in work:
             self._progress[slot].num_cached_tokens = end
