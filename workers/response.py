@@ -62,9 +62,9 @@ class Response:
         try:
             transcript = self._transcript
             written = transcript.advance(event) if type(event) is Tokens else self._read(event)
-            if type(written) is bytes and self._is_flowing and not transcript.is_complete:  # the usual case
-                self._num_events += 1
-                self._outbox.data(self._id, self._num_events, written)
+            if (type(written) is bytes or written is None) and self._is_flowing and not transcript.is_complete:
+                self._num_events += 1  # the usual case
+                self._outbox.data(self._id, self._num_events, written or b"")
                 if self._suspect != NOBODY:
                     self._outbox.beat()
             else:

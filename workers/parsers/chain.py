@@ -8,7 +8,7 @@ from typing import Any
 from tailrace.plugins.formatter import Delta, DeltaPart, FinishReason, ToolCallDelta
 from tailrace.plugins.parser import Content, Parser, Part, Reasoning, ToolArguments, ToolCallStart
 from tailrace.workers.parsers.dialect import plain_call_id
-from tailrace.workers.parsers.reader import ALL_IS_CONTENT, Kind, Reader
+from tailrace.workers.parsers.reader import ALL_IS_CONTENT, Passing, Reader
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,41 +33,58 @@ class ParserChain:
         self._choice_id = choice_id
         self._num_calls = 0
         self._is_dropping = False
-        self._passes: Callable[[str], bool] | None = None  # whether a text can go by without any parser reading it
-        self._passing_kind: Kind = Content
         self._parsers = [parser() for parser in parsing.parsers]
         for parser in self._parsers:
             parser.start(parsing.prompt, parsing.tools)
+        self._passing: Passing | None = None
+        self._only: Reader | None = None  # set once one reader of ours is all that is left
 
     def parse(self, delta: Delta) -> None:
-        """Changes the delta in place. Its `tool_calls` get at most one piece for each call."""
-        text, is_last = delta.text, delta.finish_reason is not None
-        if self._passes is not None and not is_last and self._passes(text):
-            if self._passing_kind is Reasoning:
-                delta.text, delta.reasoning = "", text if self._parsing.include_reasoning else ""
-            elif self._passing_kind is ToolArguments:
-                self._fill_arguments(delta, text)
-            return
-        if len(self._parsers) == 1 and text and not is_last:
-            parts = self._parsers[0].feed(text)
-        else:
-            parts = [Content(text)]
-            for parser in self._parsers:
-                parts = _read_content(parser, parts, delta.finish_reason)
-        if not parts:
-            delta.text = ""
-        elif len(parts) == 1 and type(parts[0]) is ToolArguments and self._num_calls:
-            self._fill_arguments(delta, parts[0].text)
-        else:
-            self._fill(delta, parts)
-        self._find_shortcut()
+        """Changes the delta in place. Its `tool_calls` get at most one piece for each call.
 
-    def _fill_arguments(self, delta: Delta, text: str) -> None:
-        delta.text = ""
+        Most tokens are far from any tag, and pass with no parser reading them: that would double a worker's cost.
+        """
+        text, passing = delta.text, self._passing
+        if delta.finish_reason is not None:
+            return self._parse_in_full(delta)
+        if passing is not None and passing[1].isdisjoint(text):
+            if passing[0] is Reasoning:
+                delta.text, delta.reasoning = "", text if self._parsing.include_reasoning else ""
+                return None
+            if passing[0] is Content:
+                return None
+        elif self._only is None:
+            return self._parse_in_full(delta)
+        else:
+            parts, text = self._only.feed(text), ""
+            self._passing = self._only.passing
+            for part in parts:
+                if type(part) is not ToolArguments:
+                    return self._fill(delta, parts)
+                text += part.text
+        delta.text = ""  # it was all arguments, or is held
         if text and not self._is_dropping:
             delta.tool_calls = (ToolCallDelta(self._num_calls - 1, text),)
+        return None
+
+    def _parse_in_full(self, delta: Delta) -> None:
+        parsers = self._parsers
+        parts: list[Part] = [Content(delta.text)]
+        for parser in parsers:
+            parts = _read_content(parser, parts, delta.finish_reason)
+        self._fill(delta, parts)
+        if len(parsers) > 1 and isinstance(parsers[0], Reader) and parsers[0].passing is ALL_IS_CONTENT:
+            del parsers[0]  # the reasoning is over
+        first = parsers[0]
+        if isinstance(first, Reader):
+            self._only = first if len(parsers) == 1 else None
+            is_for_the_next = self._only is None and first.passing is not None and first.passing[0] is Content
+            self._passing = None if is_for_the_next else first.passing
 
     def _fill(self, delta: Delta, parts: list[Part]) -> None:
+        if not parts:
+            delta.text = ""
+            return
         ordered: list[DeltaPart] = []
         calls: list[ToolCallDelta] = []
         text = reasoning = ""
@@ -104,18 +121,6 @@ class ParserChain:
         if not self._num_calls:
             raise TypeError("a parser returned ToolArguments before any ToolCallStart")
         return ToolCallDelta(self._num_calls - 1, part.text)
-
-    def _find_shortcut(self) -> None:
-        """Most tokens are far from any tag; running the parsers on those would double a worker's cost."""
-        parsers = self._parsers
-        while parsers and isinstance(parsers[0], Reader) and parsers[0].passing is ALL_IS_CONTENT:
-            del parsers[0]  # it has nothing more to look for
-        first = parsers[0] if parsers else None
-        passing = ALL_IS_CONTENT if first is None else first.passing if isinstance(first, Reader) else None
-        if passing is None or (passing[0] is Content and len(parsers) > 1):
-            self._passes = None
-        else:
-            self._passing_kind, self._passes = passing[0], passing[1].isdisjoint
 
 
 def parse_text(

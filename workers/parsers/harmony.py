@@ -59,8 +59,7 @@ class HarmonyReader(Reader):
         recipient, channel = _RECIPIENT.search(header), _CHANNEL.search(header)
         if recipient and (recipient[1] or recipient[2] in self._names):
             self.parts.append(ToolCallStart(recipient[2]))
-            yield from self.span()
-            self.held.clear()
+            yield from self.skip_over()
             if (yield from self.match(_BOUNDARIES)) or self.ended:
                 self.give(ToolArguments, "" if self.is_cut else "{}")
             elif (yield from self.peek()) == "{":

@@ -21,6 +21,7 @@ FIELDS = {
 _AROUND_TAGS = re.compile(r"(?=<|\$name)|(?<=>)")
 _QUOTED_FIELD = re.compile(r'"(\$\w+)"')
 _PIECES = re.compile(r"\$\w+|\s+|.")
+_MAX_KNOWN_STARTS = 1024
 _ANY_QUOTE = "\0"
 _TAGS = re.compile(r"<[^<>\s$]+>|\[[A-Z_/]+\]")
 
@@ -57,6 +58,14 @@ class Markups:
         self.first_characters = frozenset(option.first_character for option in options)
         self.whole = re.compile("|".join(f"({option.whole})" for option in options) or "(?!)")
         self.whole_or_start = re.compile("|".join(f"({option.whole})|{option.start}" for option in options) or "(?!)")
+        self._known_starts: set[str] = set()
+
+    def remember_start(self, text: str) -> set[str]:
+        """Notes a text that ends inside an option. Returns those noted so far, which recur from call to call."""
+        if len(self._known_starts) >= _MAX_KNOWN_STARTS:
+            self._known_starts.clear()
+        self._known_starts.add(text)
+        return self._known_starts
 
     def explain(self, found: re.Match[str]) -> tuple[int, re.Match[str]]:
         """Which option is whole in a match of either pattern, and its fields."""

@@ -5,7 +5,7 @@ is `held`: it is dropped once it proves to be markup, and is otherwise content.
 """
 
 import re
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Container, Generator
 from typing import TypeVar
 
 from tailrace.plugins.parser import Content, Parser, Part
@@ -32,6 +32,7 @@ class Reader(Parser):
         self.held: list[str] = []
         self.parts: list[Part] = []
         self.passing: Passing | None = None  # while this is set, the text that it describes need not be fed
+        self._awaiting: Container[str] = ()
         self._reading = self.read()
 
     def read(self) -> Reading[None]:
@@ -40,12 +41,14 @@ class Reader(Parser):
 
     def feed(self, text: str) -> list[Part]:
         self.text, self.at = self.text[self.at :] + text, 0
-        self.parts, self.passing = [], None
+        if self.text in self._awaiting:  # the markup that it waits for is still unfinished
+            return []
+        self.parts, self.passing, self._awaiting = [], None, ()
         next(self._reading, None)
         return self.parts
 
     def finish(self, is_cut: bool = False) -> list[Part]:
-        self.ended, self.is_cut = True, is_cut
+        self.ended, self.is_cut, self._awaiting = True, is_cut, ()
         return self.feed("")
 
     def peek(self) -> Reading[str]:
@@ -66,14 +69,25 @@ class Reader(Parser):
 
     def span(self, characters: re.Pattern[str] = _SPACES) -> Reading[str]:
         """Hold and return the longest run of `characters`, a pattern of the form `[...]*`."""
-        first = len(self.held)
+        whole = ""
         while True:
             run = characters.match(self.text, self.at)
             assert run is not None
-            self.held.append(run[0])
+            whole += run[0]
             self.at = run.end()
             if self.at < len(self.text) or self.ended:
-                return "".join(self.held[first:])
+                self.held.append(whole)
+                return whole
+            yield
+
+    def skip_over(self, characters: re.Pattern[str] = _SPACES) -> Reading[str]:
+        """Drop the longest run of `characters`. Returns the next character, or "" at the end of the output."""
+        while True:
+            run = characters.match(self.text, self.at)
+            assert run is not None
+            self.at = at = run.end()
+            if at < len(self.text) or self.ended:
+                return self.text[at : at + 1]
             yield
 
     def match(self, markups: Markups) -> Reading[Found | None]:
@@ -83,6 +97,7 @@ class Reader(Parser):
                 found = markups.whole_or_start.match(self.text, self.at)
                 if found is None or found.lastindex:
                     return found and markups.explain(found)
+                self._awaiting = markups.remember_start(found[0])
             yield
         found = markups.whole.match(self.text, self.at)
         return found and markups.explain(found)
@@ -113,6 +128,8 @@ class Reader(Parser):
                 return None
             if found is None:
                 self.passing = passing
+            else:
+                self._awaiting = markups.remember_start(found[0])
             yield
 
     def pass_until(self, markups: Markups, kind: Kind) -> Reading[Found | None]:

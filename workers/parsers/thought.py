@@ -78,8 +78,8 @@ class ThoughtReader(Reader):
         return text.rstrip().endswith(tuple(("}", *each.endings)[-1].strip() for each in self._syntaxes))
 
     def _drop_layout(self) -> Reading[None]:
-        yield from self.span(_LINE_BREAKS)
         self.held.clear()
+        yield from self.skip_over(_LINE_BREAKS)
 
 
 @cache

@@ -75,9 +75,18 @@ class BlockFormatter(Formatter):
         if delta.finish_reason is not None:
             self.last_delta = delta
         # Nearly every delta has one part. Building `delta.parts` for those would cost as much as all the rest.
-        if not delta.tool_calls and not (delta.text and delta.reasoning):
-            text = delta.text or delta.reasoning
-            return self._add_text("text" if delta.text else "reasoning", text) if text else None
+        calls, block = delta.tool_calls, self._open
+        if not calls and not (delta.text and delta.reasoning):
+            kind: Kind = "text" if delta.text else "reasoning"
+            if not (text := delta.text or delta.reasoning):
+                return None
+            if block is None or block.kind != kind:
+                return self._add_text(kind, text)
+            self._blank = None
+            block.pieces.append(text)
+            return self.block_delta(text) if self.request.stream else None
+        if len(calls) == 1 and not (delta.text or delta.reasoning):
+            return self._add_call(calls[0])
         events = b""
         for part in delta.parts:
             if type(part) is ToolCallDelta:

@@ -86,6 +86,16 @@ def test_which_requests_have_their_calls_in_a_grammar():
     assert "water" not in grammar(tool_choice={"type": "function", "function": {"name": "weed"}})
 
 
+def test_allowed_tools_narrow_the_choice():
+    def allowing(name):
+        allowed = {"mode": "required", "tools": [{"type": "function", "function": {"name": name}}]}
+        return {"tools": TOOLS, "tool_choice": {"type": "allowed_tools", "allowed_tools": allowed}}
+
+    grammar = started(CHAT, **allowing("weed")).sampling.grammar
+    assert grammar == started(CHAT, tools=TOOLS[1:], tool_choice="required").sampling.grammar
+    assert "'sing'" in saying("", **PARSERS).ask(CHAT, body_for(CHAT, **allowing("sing"))).error.message
+
+
 def test_harmonys_answer_is_held_to_its_format_inside_the_final_channel():
     settings = {
         "reasoning_parser": None,

@@ -6,9 +6,7 @@ Each function returns False if the output ends or goes wrong inside its value, a
 import codecs
 import json
 import re
-from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 
 from tailrace.plugins.parser import ToolArguments
 from tailrace.workers.parsers.notations.values import ESCAPED, STRING, as_other_than_string, escape, quote
@@ -34,7 +32,7 @@ def read_members(reader: Reader, schema: Schema, closer: str, depth: int = 0) ->
     """`key=value` or `key: value`, any number of times. `closer` is left unread."""
     reader.give(ToolArguments, "{")
     separator = ""
-    while (yield from _next_after_gap(reader)) != closer:
+    while (yield from reader.skip_over(_GAP)) != closer:
         if (key := (yield from _read_key(reader))) is None:
             return False
         _give(reader, f"{separator}{key}: ")
@@ -46,8 +44,7 @@ def read_members(reader: Reader, schema: Schema, closer: str, depth: int = 0) ->
 
 
 def read_value(reader: Reader, schema: Schema, depth: int = 0) -> Reading[bool]:
-    yield from reader.span()
-    first = reader.text[reader.at : reader.at + 1]
+    first = yield from reader.skip_over()
     if first in _CLOSERS:
         if depth == _MAX_DEPTH:
             return False
@@ -56,7 +53,7 @@ def read_value(reader: Reader, schema: Schema, depth: int = 0) -> Reading[bool]:
         is_closed = yield from read(reader, schema, _CLOSERS[first], depth + 1)
         reader.at += is_closed
         return is_closed
-    if opening := (yield from _accept_quote(reader, first)):
+    if first in _QUOTES and (opening := (yield from _accept_quote(reader, first))):
         if "string" in schema.types:
             return (yield from _read_string(reader, opening))
         if (string := (yield from _hold_string(reader, opening))) is None:
@@ -74,7 +71,7 @@ def read_value(reader: Reader, schema: Schema, depth: int = 0) -> Reading[bool]:
 def _read_items(reader: Reader, schema: Schema, closer: str, depth: int) -> Reading[bool]:
     reader.give(ToolArguments, "[")
     separator = ""
-    while (following := (yield from _next_after_gap(reader))) != closer:
+    while (following := (yield from reader.skip_over(_GAP))) != closer:
         if not following:
             return False
         _give(reader, separator)
@@ -107,44 +104,50 @@ def _accept_quote(reader: Reader, first: str) -> Reading[str]:
 
 def _hold_string(reader: Reader, opening: str) -> Reading[str | None]:
     pieces: list[str] = []
-    return "".join(pieces) if (yield from _read_string(reader, opening, pieces.append)) else None
+    return "".join(pieces) if (yield from _read_string(reader, opening, pieces)) else None
 
 
-def _read_string(reader: Reader, opening: str, sink: Callable[[str], None] | None = None) -> Reading[bool]:
+def _read_string(reader: Reader, opening: str, pieces: list[str] | None = None) -> Reading[bool]:
+    """Its JSON goes to `pieces`, or else out as arguments."""
     closing = opening.removeprefix("r")
-    stops, passing = _STOPS[closing[0]], None if sink else _PASSING[closing[0]]
-    add = sink or partial(reader.give, ToolArguments)
-    add('"')
+    stops, passing = _STOPS[closing[0]], _PASSING[closing[0]] if pieces is None else None
+    reader.held.clear()
+    read, is_closed = '"', False  # what has been read since the last pause
     while True:
-        reader.held.clear()
-        stop = stops.search(reader.text, reader.at)
-        add(escape(reader.take(stop.start() if stop else len(reader.text))))
+        text, at = reader.text, reader.at
+        stop = stops.search(text, at)
+        reader.at = end = stop.start() if stop else len(text)
+        read += escape(text[at:end])
         if stop is None:
-            if reader.ended:
-                return False
             reader.passing = passing
-            yield
         elif stop[0] == "\\" and opening[0] in "\"'":
-            add((yield from _read_escape(reader, closing)))
-        elif not (yield from reader.accept(closing)):
-            if reader.ended:
-                return False
-            add(escape(reader.take(reader.at + 1)))
-        elif closing == "'" and (yield from reader.peek()).isalnum():
-            add("'")  # an apostrophe: some templates escape nothing, and so teach the model not to
-        else:
-            reader.held.clear()
-            add('"')
-            return True
-
-
-def _read_escape(reader: Reader, closing: str) -> Reading[str]:
-    """As JSON. A backslash that starts no escape stands for itself, as in Python."""
-    while _START_OF_ESCAPE.match(reader.text, reader.at):
-        if reader.ended:
-            reader.drop_the_rest()
-            return ""
+            if not _START_OF_ESCAPE.match(text, end):
+                read += _take_escape(reader, closing)
+                continue
+        elif text.startswith(closing, end):
+            following = text[end + 1 : end + 2]
+            if closing == "'" and following.isalnum():  # an apostrophe: some templates escape nothing
+                read += reader.take(end + 1)
+                continue
+            if closing != "'" or following or reader.ended:
+                reader.at, read, is_closed = end + len(closing), read + '"', True
+        elif not closing.startswith(text[end : end + len(closing)]):
+            read += escape(reader.take(end + 1))
+            continue
+        if pieces is not None:
+            pieces.append(read)
+        elif read:
+            reader.parts.append(ToolArguments(read))
+        if is_closed or reader.ended:
+            return is_closed
+        read = ""
         yield
+
+
+def _take_escape(reader: Reader, closing: str) -> str:
+    """As JSON. A backslash that starts no escape stands for itself, as in Python."""
+    if reader.text[reader.at + 1] in "nt\\":  # the usual ones, which JSON spells alike
+        return reader.take(reader.at + 2)
     if found := _ESCAPE.match(reader.text, reader.at):
         with suppress(UnicodeDecodeError):
             meaning = codecs.decode(found[0], "unicode_escape")
@@ -152,11 +155,6 @@ def _read_escape(reader: Reader, closing: str) -> Reading[str]:
             return json.dumps(meaning)[1:-1]  # half of a surrogate pair stays an escape
     reader.at += 1
     return "" if closing == '"' and reader.text[reader.at] == "/" else "\\\\"  # JSON may escape a slash
-
-
-def _next_after_gap(reader: Reader) -> Reading[str]:
-    yield from reader.span(_GAP)
-    return reader.text[reader.at : reader.at + 1]
 
 
 def _give(reader: Reader, text: str) -> None:

@@ -43,8 +43,7 @@ class JsonNotation(Notation):
     beginnings = ("{",)
 
     def read(self, reader: Reader, schema: Schema, endings: tuple[str, ...]) -> Reading[bool]:
-        yield from reader.span()
-        reader.held.clear()
+        yield from reader.skip_over()
         return (yield from read_json(reader))
 
     def write(self, arguments: Json) -> str:

@@ -1,6 +1,6 @@
 """/v1/chat/completions."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -21,13 +21,28 @@ class _FunctionChoice(Struct):
     type: Literal["function"] = "function"
 
 
+class _AllowedTools(Struct):
+    tools: list[_FunctionChoice]
+    mode: Literal["auto", "required"] = "auto"
+
+
+class _ToolChoice(Struct):
+    function: _Name | None = None
+    allowed_tools: _AllowedTools | None = None
+    type: Literal["function", "allowed_tools"] = "function"
+
+    def __post_init__(self) -> None:
+        if getattr(self, self.type) is None:
+            raise ValueError(f"a tool_choice of the type {self.type} needs the field `{self.type}`")
+
+
 class ChatRequest(SharedFields, kw_only=True):
     """The fields that decide the prompt are those of `Conversation`."""
 
     max_completion_tokens: int | None = None
     logprobs: bool | int | None = None  # a count from clients that share their options with completions
     top_logprobs: int | None = None
-    tool_choice: Literal["none", "auto", "required", "any"] | _FunctionChoice | None = None  # "any" is Mistral's
+    tool_choice: Literal["none", "auto", "required", "any"] | _ToolChoice | None = None  # "any" is Mistral's
     function_call: Literal["none", "auto"] | _Name | None = None  # the `tool_choice` of `functions`
     parallel_tool_calls: bool | None = None
     reasoning_max_tokens: int | None = None
@@ -47,9 +62,20 @@ class ChatRequest(SharedFields, kw_only=True):
 
     def choice_of_tool(self) -> Literal["none", "auto", "required"] | NamedTool:
         choice = self.tool_choice or self.function_call or "auto"
-        if isinstance(choice, _FunctionChoice | _Name):
-            return NamedTool(choice.name if isinstance(choice, _Name) else choice.function.name)
+        if isinstance(choice, _ToolChoice):
+            choice = choice.allowed_tools.mode if choice.allowed_tools else choice.function or "auto"
+        if isinstance(choice, _Name):
+            return NamedTool(choice.name)
         return "required" if choice == "any" else choice
+
+    def allowed(self, tools: list[Any]) -> list[Any]:
+        """The model is shown no others."""
+        if not isinstance(self.tool_choice, _ToolChoice) or self.tool_choice.allowed_tools is None:
+            return tools
+        names = {each.function.name for each in self.tool_choice.allowed_tools.tools}
+        if unknown := names - {tool["function"]["name"] for tool in tools}:
+            raise ValueError(f"tool_choice allows {min(unknown)[:100]!r}, which is not among the tools")
+        return [tool for tool in tools if tool["function"]["name"] in names]
 
 
 def chat(call: Call, context: Context) -> Job:
@@ -57,6 +83,7 @@ def chat(call: Call, context: Context) -> Job:
     asked, conversation = call.read(ChatRequest), call.read(Conversation)
     if not conversation.messages and not asked.prompt_token_ids:
         raise ValueError("messages is missing or empty")
+    conversation.tools = asked.allowed(conversation.tools or []) or None
     check_choices(1, asked.num_choices, asked.best_of)
     logprobs = (asked.top_logprobs or 0) if asked.logprobs else None
     echo = [last.text for last in conversation.messages[-1:] if asked.echo and last.role == "assistant"] or None

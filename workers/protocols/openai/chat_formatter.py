@@ -5,7 +5,9 @@ from typing import Any
 import msgspec
 
 from tailrace.plugins.formatter import Delta, Token
-from tailrace.workers.protocols.openai.formatter import Gathered, Json, OpenAIFormatter, encode, logprob_of
+from tailrace.workers.protocols.openai.formatter import Gathered, Json, OpenAIFormatter, Options, encode, logprob_of
+
+_PLACE = "\0"
 
 
 class ChatFormatter(OpenAIFormatter):
@@ -14,9 +16,31 @@ class ChatFormatter(OpenAIFormatter):
     chunk_object = "chat.completion.chunk"
     text_choice = b'{"index":%d,"delta":{"content":TEXT},"logprobs":null,"finish_reason":null}'
 
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self._part_frames: dict[tuple[int, int | None], list[bytes]] = {}  # by choice, and by call or else reasoning
+
     def start(self) -> bytes | None:
         super().start()
         return b"".join(map(self._role_frame, range(self.request.n))) if self.request.stream else None
+
+    def format_parts(self, delta: Delta) -> bytes | None:
+        """More reasoning, or more of a call's arguments, is most of an agent's output, and so has a frame ready."""
+        calls = delta.tool_calls
+        if delta.text or (calls and (delta.reasoning or len(calls) > 1 or calls[0].name is not None)):
+            return super().format_parts(delta)
+        key = delta.index, calls[0].index if calls else None
+        frame = self._part_frames.get(key) or self._part_frames.setdefault(key, self._split_frame(*key))
+        return encode(calls[0].arguments if calls else delta.reasoning).join(frame)
+
+    def _split_frame(self, index: int, call_index: int | None) -> list[bytes]:
+        """A chunk, cut at each place where its text goes."""
+        gathered = Gathered(index, is_first=False)
+        if call_index is None:
+            gathered.reasonings.append(_PLACE)
+        else:
+            gathered.calls[call_index] = None, None, [_PLACE]
+        return self.frame(choices=[self.choice(gathered)]).rsplit(encode(_PLACE), 2 if call_index is None else 1)
 
     def _role_frame(self, index: int) -> bytes:
         delta: Json = {"role": "assistant", "content": ""}

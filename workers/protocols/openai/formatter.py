@@ -79,8 +79,14 @@ class OpenAIFormatter(Formatter):
 
     def format(self, delta: Delta) -> bytes | None:
         frame = self._text_frames.get(delta.index)
-        if frame is not None and not (delta.finish_reason or delta.reasoning or delta.tool_calls):
-            return frame[0] + encode(delta.text) + frame[1] if delta.text else None
+        if frame is None or delta.finish_reason:
+            return self._format_in_full(delta)
+        if delta.reasoning or delta.tool_calls:
+            return self.format_parts(delta)
+        return frame[0] + encode(delta.text) + frame[1] if delta.text else None
+
+    def format_parts(self, delta: Delta) -> bytes | None:
+        """A chunk in the middle of a stream that has reasoning or calls, and neither logprobs nor ids."""
         return self._format_in_full(delta)
 
     def finish(self, usage: Usage) -> bytes:
