@@ -12,6 +12,7 @@ from tailrace.ipc import structural_tags as formats
 from tailrace.ipc.generation import Grammar, Sampling, Thinking
 from tailrace.ipc.structural_tags import ConstString, Format, JsonSchema, Or, Regex, Sequence, StructuralTag, Tag
 from tailrace.workers.parsers.dialect import Dialect
+from tailrace.workers.parsers.dialects.styles import expand_styles
 from tailrace.workers.parsers.markup import FIELDS
 from tailrace.workers.parsers.notations.rules import Rules, closed, one_of
 from tailrace.workers.parsers.schema import Json, Schema
@@ -46,7 +47,8 @@ def constrain(
     if thought is None and max_reasoning_tokens is not None:
         raise ValueError("reasoning_max_tokens needs a --reasoning-parser with an opening and a closing tag")
     before_answer = thought.before_answer if thought is not None and not prefill else ""
-    grammar = _grammar(sampling.grammar, calls, before_answer, thought is not None and not thought.before_answer)
+    answer = sampling.grammar and expand_styles(sampling.grammar)
+    grammar = _grammar(answer, calls, before_answer, thought is not None and not thought.before_answer)
     if thought is None or thought.is_over(prompt, prefill) or (grammar is None and max_reasoning_tokens is None):
         return structs.replace(sampling, grammar=grammar)
     thinking = Thinking(thought.opening, thought.closing, thought.is_open(prompt, prefill), max_reasoning_tokens)

@@ -26,6 +26,7 @@ class Dialect:
     thought: Thought | None = None
     reader: type[Parser] | None = None  # for a dialect that those two cannot describe; it reads all that there is
     tokens: tuple[str, ...] = ()  # special tokens that the readers need, beyond the tags in the spellings
+    style: str | None = None  # XGrammar's name for the notation of its arguments
 
     # For a chat template that writes no calls: alternatives, each a list of strings that its source would all hold.
     signs: tuple[tuple[str, ...], ...] = ()

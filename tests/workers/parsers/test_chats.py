@@ -5,12 +5,16 @@ from functools import cache
 from pathlib import Path
 from shutil import copy
 from tempfile import TemporaryDirectory
+from types import SimpleNamespace
 
 import pytest
+from smg_grpc_proto import vllm_engine_pb2 as pb
 from tokenizers import Tokenizer
 
 from tailrace.ipc.generation import Thinking
 from tailrace.plugins.parser import Content, Parser
+from tailrace.workers.parsers.dialects.table import DIALECTS
+from tailrace.workers.protocols.grpc.request import read_request
 from tests.rig import Rig
 from tests.workers.parsers.reading import CALLING, as_json, every_dialect, named
 from tests.workers.parsers.test_table import reasoning_of, turn
@@ -118,3 +122,19 @@ class Mine(Parser):
 def test_a_users_dialect_cannot_be_forced_so_its_model_writes_bare_json(fields):
     rig = saying('[{"name": "weed", "arguments": {}}]', plugins=[Mine], tool_call_parser="mine")
     assert ask(rig, CHAT, tools=TOOLS, **fields)[0][0]["calls"] == [["weed", "{}"]]
+
+
+@pytest.mark.parametrize("from_first_token", [False, True])
+def test_over_grpc_a_grammar_waits_for_the_reasoning_unless_the_gateway_has_allowed_for_that(from_first_token):
+    params = pb.SamplingParams(regex="a", grammar_from_first_token=from_first_token)
+    call = SimpleNamespace(
+        key="k", body={"protobuf": pb.GenerateRequest(text="Hi<think>\n", sampling_params=params).SerializeToString()}
+    )
+    [worker] = Rig(**PARSERS).workers.values()
+    thinking = read_request(call, worker._context).sampling.thinking
+    assert thinking == (None if from_first_token else Thinking("<think>", "</think>", True))
+
+
+def test_the_manual_lists_every_name():
+    page = (Path(__file__).parents[3] / "docs/tool-calls.md").read_text()
+    assert [name for dialect in DIALECTS for name in dialect.names if f"`{name}`" not in page] == []

@@ -241,3 +241,11 @@ LETTER = {"type": "regex", "pattern": "[ab]"}
 def test_the_formats_of_structural_tags(format_, allowed, refused, has_tags):
     model = Held(Grammar("structural_tag", json.dumps({"format": format_})), has_tags)
     assert [text for text in allowed + refused if model.allows(text)] == allowed
+
+
+@pytest.mark.parametrize("dialect", [each for each in CALLING if each.style], ids=lambda dialect: dialect.style)
+def test_a_structural_tag_may_ask_for_a_dialects_notation(dialect):
+    styled = tag("(", ")", type="json_schema", json_schema=WATER, style=dialect.style)
+    asked = Grammar("structural_tag", json.dumps({"format": {"type": "tag"} | styled}))
+    model, write = Held(constrain(Sampling(grammar=asked), None, "").grammar), dialect.calls[0].notation.write
+    assert model.allows(f"({write(GOOD)})") and not model.allows(f"({write(BAD[0])})")

@@ -69,6 +69,7 @@ DIALECTS = (
     ),
     Dialect(
         names=("qwen3_coder", "qwen3_xml", "step3p5"),
+        style="qwen_xml",
         calls=(_functions("tool_call", "\n"), _HERMES),
         signs=(("<tool_call>", "<function=", "<parameter="),),
     ),
@@ -78,7 +79,7 @@ DIALECTS = (
         thought=Thought("<seed:think>", "</seed:think>"),
     ),
     Dialect(names=("glm45", "ling3"), calls=(_glm("\n"), _glm("")), signs=(("<tool_call>", "<arg_key>"),)),
-    Dialect(names=("glm47", "poolside_v1"), calls=(_glm(""), _glm("\n"))),
+    Dialect(names=("glm47", "poolside_v1"), style="glm_xml", calls=(_glm(""), _glm("\n"))),
     Dialect(
         names=("hy_v3",),
         calls=(_hunyuan(":opensource"), _hunyuan("")),
@@ -125,6 +126,7 @@ DIALECTS = (
     ),
     Dialect(
         names=("deepseek_v32", "deepseekv32"),
+        style="deepseek_xml",
         calls=(_dsml("function_calls"),),
         tokens=(_DSML,),
         signs=((f"{_DSML}function_calls",),),
@@ -135,7 +137,7 @@ DIALECTS = (
         tokens=(_DSML,),
         signs=((f"{_DSML}tool_calls",),),
     ),
-    Dialect(names=("deepseek_v41",), calls=(_dsml("calls", f"{_DSML} "),), tokens=(_DSML,)),
+    Dialect(names=("deepseek_v41",), style="deepseek_v4_1_xml", calls=(_dsml("calls", f"{_DSML} "),), tokens=(_DSML,)),
     Dialect(
         names=("kimi_k2",),
         calls=(Syntax(_KIMI_BLOCK, _KIMI_CALL), Syntax(_KIMI_BLOCK, _KIMI_CALL.replace("functions.", ""))),
@@ -145,6 +147,7 @@ DIALECTS = (
     ),
     Dialect(
         names=("minimax_m2",),
+        style="minimax_xml",
         calls=(
             Syntax(
                 "<minimax:tool_call>\n$calls</minimax:tool_call>",
@@ -156,6 +159,7 @@ DIALECTS = (
     ),
     Dialect(
         names=("minimax_m3",),
+        style="minimax_m3_xml",
         calls=(
             Syntax(
                 f"{_M3}<tool_call>\n$calls{_M3}</tool_call>",

@@ -9,11 +9,10 @@ from tailrace.ipc.structural_tags import ConstString, Format, Or, Regex, Sequenc
 from tailrace.workers.parsers.markup import FIELDS
 from tailrace.workers.parsers.notations.literal_reader import GEMMA_QUOTE, read_members
 from tailrace.workers.parsers.notations.notation import Notation
-from tailrace.workers.parsers.notations.rules import Rules, as_json, listed_values, one_of
+from tailrace.workers.parsers.notations.rules import ANY_KEY, Rules, as_json, listed_values, one_of
 from tailrace.workers.parsers.reader import Reader, Reading
 from tailrace.workers.parsers.schema import Json, Schema
 
-ANY_KEY = Regex("[A-Za-z_][A-Za-z0-9_]{0,63}")
 _IN_SINGLE_QUOTES = Regex(r"'([^'\\\n]|\\[nrt'\"\\])*'")
 _PLAIN_KEY = re.compile(r"[\w$@.-]+")
 

@@ -9,10 +9,23 @@ from typing import Any
 
 import msgspec
 
-from tailrace.ipc.structural_tags import AnyText, ConstString, Format, JsonSchema, Optional, Or, Ref, Repeat, Sequence
+from tailrace.ipc.structural_tags import (
+    AnyText,
+    ConstString,
+    Format,
+    JsonSchema,
+    Optional,
+    Or,
+    Ref,
+    Regex,
+    Repeat,
+    Sequence,
+)
 from tailrace.workers.parsers.schema import Json, Schema, as_dict, as_list
 
 Member = Callable[[str | None, Schema], Format]  # None is any key
+
+ANY_KEY = Regex("[A-Za-z_][A-Za-z0-9_]{0,63}")
 
 _MAX_RULES = 10_000
 _NOTHING = ConstString("")
@@ -56,12 +69,12 @@ class Rules:
         key = id(schema.root), msgspec.json.encode(schema.node)
         if key not in self._values:
             self._values[key] = ref = self.define(_NOTHING)
-            self.definitions[ref.index] = Or([of_branch(branch, schema) for branch in schema.branches])
+            self.definitions[ref.index] = any_of([of_branch(branch, schema) for branch in schema.branches])
         return self._values[key]
 
     def arguments(self, schema: Schema, member: Member, separator: str = "", is_sorted: bool = False) -> Format:
         objects = [branch for branch in schema.branches if branch["type"] == "object"] or [{}]
-        return Or([self.members(branch, schema, member, separator, is_sorted) for branch in objects])
+        return any_of([self.members(branch, schema, member, separator, is_sorted) for branch in objects])
 
     def members(self, branch: Json, schema: Schema, member: Member, separator: str, is_sorted: bool = False) -> Format:
         """An object's listed members, in order. Only an object that lists none may have others."""
@@ -71,10 +84,13 @@ class Rules:
         listed = listed | {key: others for key in sorted(required) if key not in listed}
         if not listed and (others or (others is None and "properties" not in branch)):
             return self.separated(member(None, schema.child(others)), separator)
+        keys = sorted(listed, key=str.lower) if is_sorted else list(listed)
+        members = {key: self.define(member(key, schema.child(listed[key]))) for key in keys}
+        if not separator:
+            return Sequence([this if key in required else Optional(this) for key, this in members.items()])
         first: Format = _NOTHING  # the members from here on, where none has come before
         later: Format = _NOTHING  # and where one has
-        for key in reversed(sorted(listed, key=str.lower) if is_sorted else list(listed)):
-            this = self.define(member(key, schema.child(listed[key])))
+        for key, this in reversed(members.items()):
             from_this, after_one = Sequence([this, later]), Sequence([ConstString(separator), this])
             first = from_this if key in required else self.define(Or([from_this, first]))
             later = self.define(Sequence([after_one if key in required else Optional(after_one), later]))
@@ -117,8 +133,12 @@ class Rules:
         self.unenforced.update(keyword for keyword in branch.keys() & _UNENFORCED if branch[keyword])
 
 
+def any_of(alternatives: list[Format]) -> Format:
+    return alternatives[0] if len(alternatives) == 1 else Or(alternatives)
+
+
 def one_of(spellings: Iterable[str]) -> Format:
-    return Or([ConstString(each) for each in dict.fromkeys(spellings)])
+    return any_of([ConstString(each) for each in dict.fromkeys(spellings)])
 
 
 def listed_values(branch: Json) -> list[Any]:

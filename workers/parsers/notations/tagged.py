@@ -2,22 +2,22 @@
 
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 from string import Template
 from typing import Any
 
-from tailrace.ipc.structural_tags import AnyText, ConstString, Format, Or, Regex, Sequence
+from tailrace.ipc.structural_tags import AnyText, ConstString, Format, Sequence
 from tailrace.plugins.parser import ToolArguments
 from tailrace.workers.parsers.markup import FIELDS, SPACE, Markup, Markups
 from tailrace.workers.parsers.notations.literal_reader import read_value
 from tailrace.workers.parsers.notations.notation import Notation
-from tailrace.workers.parsers.notations.rules import Rules, as_json, listed_values, one_of
+from tailrace.workers.parsers.notations.rules import ANY_KEY, Rules, any_of, as_json, listed_values, one_of
 from tailrace.workers.parsers.notations.values import ESCAPED, STRING, BareValue, quote
 from tailrace.workers.parsers.reader import Reader, Reading
 from tailrace.workers.parsers.schema import Json, Schema
 
-ANY_KEY = "[A-Za-z_][A-Za-z0-9_-]{0,63}"
 _ATTRIBUTE = re.compile(r' \w+="\$is_string"')
 
 
@@ -64,7 +64,7 @@ class Tagged(Notation):
 
     def grammar(self, schema: Schema, rules: Rules, endings: tuple[str, ...]) -> Format:
         def member(key: str | None, value: Schema) -> Format:
-            return Or([self._argument(key, branch, value, rules, "".join(endings)) for branch in value.branches])
+            return any_of([self._argument(key, branch, value, rules, "".join(endings)) for branch in value.branches])
 
         return rules.arguments(schema, member)
 
@@ -75,7 +75,7 @@ class Tagged(Notation):
             closing = closing if value.patterns else closing.lstrip()  # any text may end with the line break, or not
         opening = with_key(self.opening.replace("$is_string", bare(branch["type"] == "string")), key)
         tag = closing.rstrip()
-        return Sequence([opening, value, ConstString(tag), ConstString(closing.removeprefix(tag))])
+        return Sequence([opening, value, *(ConstString(each) for each in (tag, closing.removeprefix(tag)) if each)])
 
     def _value(self, branch: Json, schema: Schema, rules: Rules) -> Format:
         if values := listed_values(branch):  # some templates write True and None
@@ -83,7 +83,7 @@ class Tagged(Notation):
         return rules.text(branch) if branch["type"] == "string" else as_json(branch, schema)
 
 
-def bare(value: Any, scalar: Any = json.dumps) -> str:
+def bare(value: Any, scalar: Callable[[Any], str] = json.dumps) -> str:
     if isinstance(value, dict | list):
         return json.dumps(value, ensure_ascii=False)
     return value if isinstance(value, str) else scalar(value)
@@ -94,7 +94,9 @@ def with_key(spelling: str, key: str | None) -> Format:
     if key is not None and (key != key.strip() or not re.fullmatch(FIELDS["key"], key)):
         raise ValueError(f"this model's tool calls cannot have an argument named {key[:100]!r}")
     before, _, after = spelling.partition("$key")
-    return Sequence([ConstString(before), Regex(ANY_KEY) if key is None else ConstString(key), ConstString(after)])
+    if key is not None:
+        return ConstString(before + key + after)
+    return Sequence([ConstString(before), ANY_KEY, ConstString(after)])
 
 
 class _Markups:

@@ -3,13 +3,14 @@
 import math
 import re
 from contextlib import suppress
-from json.encoder import encode_basestring as quote
+from json.encoder import encode_basestring
 
 import msgspec
 
 from tailrace.plugins.parser import ToolArguments
 from tailrace.workers.parsers.reader import Passing, Reader
 
+quote = encode_basestring  # a text as a JSON string, several times faster than `json.dumps`
 ESCAPED = frozenset(['"', "\\", *map(chr, range(32))])
 IN_STRING: Passing = ToolArguments, ESCAPED
 STRING = frozenset(["string"])
@@ -18,8 +19,6 @@ _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _MAY_BE_SCALAR = re.compile(r"\s{0,64}+[\w.+-]{0,64}+\s{0,64}+\Z")
 _FIRST_CHARACTER = re.compile(r"\s{0,64}+(.?)")
 _CONTAINERS = {"{": "object", "[": "array"}
-
-__all__ = ["ESCAPED", "IN_STRING", "STRING", "BareValue", "as_other_than_string", "escape", "quote"]
 
 
 def escape(text: str) -> str:

@@ -29,10 +29,10 @@ def read_request(call: Call, context: Context) -> Job:
     sampling = _sampling(params)
     prompt = _prompt(request, context)
     call.body.clear()  # its tensors are large. Not sooner, since reading the prompt may make the handler start again.
-    # With this flag the gateway has written the reasoning into the grammar itself.
-    if sampling.grammar is not None and not params.grammar_from_first_token:
-        prompt_end = context.tokenizer.decode(prompt.token_ids[-_TOKENS_OF_A_TAG:])
-        sampling = constrain(sampling, configured_dialects(context)[0], prompt_end)
+    if sampling.grammar is not None:
+        # With this flag the gateway has written the reasoning into the grammar itself.
+        reasoning = None if params.grammar_from_first_token else configured_dialects(context)[0]
+        sampling = constrain(sampling, reasoning, context.tokenizer.decode(prompt.token_ids[-_TOKENS_OF_A_TAG:]))
     return Job(
         id=f"grpc-{call.key}",
         prompts=[prompt],
