@@ -18,6 +18,7 @@ from tailrace.engine.kernels.caches import BlockCache, KvCache, LatentCache, Sta
 from tailrace.engine.kernels.caches import LayerCache as LayerCache
 from tailrace.engine.kernels.experts import Experts, ExpertsSpec, ReadExpert, Routing
 from tailrace.engine.kernels.memory import zeros
+from tailrace.engine.kernels.quantized import Weight
 from tailrace.engine.kernels.recurrent import RecurrentKernels
 from tailrace.ipc.settings import TOKENS_PER_BLOCK as TOKENS_PER_BLOCK
 
@@ -141,16 +142,16 @@ class Backend(ABC):
     checking: Callable[[], AbstractContextManager[None]] | None = None
 
     @abstractmethod
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        """Take an `[outputs, inputs]` weight of any floating dtype, strides and device."""
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        """Take an `[outputs, inputs]` weight. One that is quantized stays so, on every back end but the plain one."""
 
     @abstractmethod
     def pack_gated(
-        self, gate: Tensor, up: Tensor, gate_bias: Tensor | None = None, up_bias: Tensor | None = None
+        self, gate: Weight, up: Weight, gate_bias: Tensor | None = None, up_bias: Tensor | None = None
     ) -> Matrix:
-        """Take the two weights of `gated_linear`, with both biases or neither."""
+        """Take the two weights of `gated_linear`, which `can_fuse`, with both biases or neither."""
 
-    def pack_vocabulary(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+    def pack_vocabulary(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         """Take a `[vocabulary, hidden]` weight for `embed`, `logits` or, when they are tied, both."""
         return self.pack(weight, bias)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tailrace.engine.kernels.activation import SILU, Activation
+from tailrace.engine.kernels.quantized import Weight, expanded
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -58,11 +59,15 @@ class ExpertsSpec:
 
 
 class ExpertWeights(NamedTuple):
-    """One expert's `[outputs, inputs]` weights, of any floating dtype, strides and device. A missing bias is zero."""
+    """One expert's `[outputs, inputs]` weights. A missing bias is zero.
 
-    gate: Tensor | None
-    up: Tensor
-    down: Tensor
+    A layer's are all floats, or all of one `kind`. Gate and up `can_fuse`. Between experts, only the contents of the
+    tensors differ, those of `order` included. `down` has no `order`.
+    """
+
+    gate: Weight | None
+    up: Weight
+    down: Weight
     gate_bias: Tensor | None = None
     up_bias: Tensor | None = None
     down_bias: Tensor | None = None
@@ -104,7 +109,7 @@ def stack_experts(spec: ExpertsSpec, read: ReadExpert, dtype: torch.dtype, devic
         for stack, outputs, part in parts:
             if part is not None:
                 assert stack is not None
-                stack[index, outputs].copy_(part)
+                stack[index, outputs].copy_(expanded(part))
     return PlainExperts(spec, up, down, up_bias, down_bias)
 
 

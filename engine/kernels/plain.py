@@ -33,6 +33,7 @@ from tailrace.engine.kernels.experts import (
 )
 from tailrace.engine.kernels.memory import zeros
 from tailrace.engine.kernels.plain_recurrent import PlainRecurrent
+from tailrace.engine.kernels.quantized import Weight, expanded, fuse
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,14 +68,14 @@ class PlainBackend(Backend):
         self.dtype = self.cache_dtype = dtype
         self.recurrent = PlainRecurrent()
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        return PlainMatrix(self._own(weight), None if bias is None else self._own(bias))
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        return PlainMatrix(self._own(expanded(weight)), None if bias is None else self._own(bias))
 
     def pack_gated(
-        self, gate: Tensor, up: Tensor, gate_bias: Tensor | None = None, up_bias: Tensor | None = None
+        self, gate: Weight, up: Weight, gate_bias: Tensor | None = None, up_bias: Tensor | None = None
     ) -> Matrix:
         biases = [bias for bias in (gate_bias, up_bias) if bias is not None]
-        return self.pack(torch.cat([gate, up]), torch.cat(biases) if biases else None)
+        return self.pack(fuse([gate, up]), torch.cat(biases) if biases else None)
 
     def pack_heads(self, weights: Tensor) -> Matrix:
         return self.pack(weights)

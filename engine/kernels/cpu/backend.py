@@ -36,6 +36,7 @@ from tailrace.engine.kernels.cpu.recurrent import CpuRecurrent
 from tailrace.engine.kernels.cpu.tape import MAX_TAPED_TOKENS, Buffers, Tape, TapeError
 from tailrace.engine.kernels.experts import Experts, ExpertsSpec, ReadExpert, Routing
 from tailrace.engine.kernels.memory import HugePageArena
+from tailrace.engine.kernels.quantized import Weight, expanded
 
 INPUT_GROUP = 64
 FORMAT_KERNELS = ("pack", "embed", "linear", "moe")
@@ -107,11 +108,11 @@ class CpuBackend(Backend):
             tape.calls.append(partial(kernel, self._pool, *arguments, address))
         return out
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, format: str | None = None) -> Matrix:
+    def pack(self, weight: Weight, bias: Tensor | None = None, format: str | None = None) -> Matrix:
         return self._fill(self._allocate(weight.shape, has_bias=bias is not None, format=format), (weight, bias))
 
     def pack_gated(
-        self, gate: Tensor, up: Tensor, gate_bias: Tensor | None = None, up_bias: Tensor | None = None
+        self, gate: Weight, up: Weight, gate_bias: Tensor | None = None, up_bias: Tensor | None = None
     ) -> Matrix:
         matrix = self._allocate(gate.shape, gated=True, has_bias=gate_bias is not None or up_bias is not None)
         return self._fill(matrix, (gate, gate_bias), (up, up_bias))
@@ -152,10 +153,10 @@ class CpuBackend(Backend):
         record = struct.pack("3P4q", *addresses, outputs, inputs, gated, stack)
         return CpuMatrix(layout, record, outputs, inputs, gated, stack, memory)
 
-    def _fill(self, matrix: CpuMatrix, *halves: tuple[Tensor, Tensor | None], member: int = 0) -> CpuMatrix:
+    def _fill(self, matrix: CpuMatrix, *halves: tuple[Weight, Tensor | None], member: int = 0) -> CpuMatrix:
         assert len(halves) == 1 + matrix.gated
         for half, (weight, bias) in enumerate(halves):
-            weight = weight.to("cpu", torch.bfloat16).contiguous()
+            weight = expanded(weight).to("cpu", torch.bfloat16).contiguous()
             bias = None if bias is None else bias.to("cpu", float32).contiguous()
             weight_address = address_of(weight, (matrix.outputs, matrix.inputs), torch.bfloat16)
             bias_address = address_or_null(bias, (matrix.outputs,))
