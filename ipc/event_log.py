@@ -4,8 +4,11 @@ A log holds one `Started`, then `Tokens` until every choice has finished; or `Fa
 Every worker that a request is given to reads the same events in the same order.
 """
 
+from collections.abc import Iterable, Iterator
+
 from msgspec import Struct
 
+from tailrace.ipc.codec import Decoder, encode
 from tailrace.ipc.commands import SchedulerCommand
 from tailrace.ipc.generation import Failure, Finish, Logprob, Prompt, Sampling
 
@@ -33,7 +36,25 @@ class Failed(_Event, tag=2):
     failure: Failure
 
 
-Event = Started | Tokens | Failed
+class PackedEvents(_Event, tag=100):
+    """A run of events, encoded. A worker that takes a request over gets its log like this, to decode as it reads."""
+
+    num_tokens: int
+    data: bytes
+
+
+Event = Started | Tokens | Failed | PackedEvents
+_decode_events = Decoder[list[Event]](list[Event]).decode
+
+
+def pack_events(events: list[Event]) -> PackedEvents:
+    num_tokens = sum([len(event.token_ids) for event in events if type(event) is Tokens])
+    return PackedEvents(events[0].request_id, num_tokens, encode(events))
+
+
+def unpacked(events: Iterable[Event]) -> Iterator[Event]:
+    for event in events:
+        yield from _decode_events(event.data) if isinstance(event, PackedEvents) else [event]
 
 
 class _Message(Struct, tag=True, array_like=True):

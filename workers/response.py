@@ -82,6 +82,7 @@ class Response:
     def _read(self, event: Event) -> object:
         if isinstance(event, Failed):
             raise _EngineError(event.failure.status, event.failure.message)
+        assert isinstance(event, Started | Tokens)
         return self._transcript.start(event) if isinstance(event, Started) else self._transcript.advance(event)
 
     def _results_from(self, written: object) -> Iterator[object]:

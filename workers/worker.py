@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from tailrace.ipc.blame import NOBODY
 from tailrace.ipc.client import Error
-from tailrace.ipc.event_log import Events, Submit
+from tailrace.ipc.event_log import Events, Submit, unpacked
 from tailrace.ipc.pool import MAX_SHORT_BODY_BYTES, Assign, Cancel
 from tailrace.workers.blame import blamed
 from tailrace.workers.job import Call, Context, Job, RefusalError, Reply
@@ -43,7 +43,7 @@ class Worker:
         if isinstance(message, Events):
             self._outbox.note_step(message.sent_at)
             responses = self._responses
-            for event in message.events:
+            for event in unpacked(message.events):
                 if response := responses.get(event.request_id):
                     response.take(event)
         elif isinstance(message, Cancel):

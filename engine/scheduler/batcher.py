@@ -5,17 +5,21 @@ order, so a block may be given away while a step that writes to it is still in f
 later.
 """
 
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable, Iterable
 from itertools import count
 
 from tailrace.engine.scheduler.kv_cache.manager import KvCacheManager
 from tailrace.engine.scheduler.latencies import Latencies
 from tailrace.engine.scheduler.sequence import Request, Sequence, State
+from tailrace.engine.scheduler.waiting import WaitingQueue
 from tailrace.ipc.event_log import Tokens
 from tailrace.ipc.generation import Finish
 from tailrace.ipc.plans import Capacity, Plan, StepResult
 from tailrace.ipc.status import Totals
+
+# Starting a sequence takes time, and room in the plan, for each of its tokens, even for those that are cached.
+_MAX_STARTED_TOKENS_PER_STEP = 2**19
 
 
 class Batcher:
@@ -23,7 +27,7 @@ class Batcher:
 
     def __init__(self, kv_cache: KvCacheManager, max_num_seqs: int, totals: Totals, latencies: Latencies) -> None:
         self.on_prefilled: Callable[[Sequence], None] = lambda sequence: None
-        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.waiting = WaitingQueue()
         self.running: dict[int, Sequence] = {}
         self.in_flight: deque[Plan] = deque()
         self._kv_cache = kv_cache
@@ -34,13 +38,15 @@ class Batcher:
         self._sequence_ids = count()
         self._step_ids = count()
         self._ended: list[int] = []
+        self._making_way: Sequence | None = None  # to be preempted in the next plan, unless room comes free before
 
     def unblock(self, sequences: Iterable[Sequence], *, first: bool) -> None:
         """Queue those that are blocked, at the head of the queue or at its tail."""
         for sequence in sequences:
             if sequence.state is State.BLOCKED:
                 self._move(sequence, State.WAITING)
-                self.waiting.move_to_end(sequence, last=not first)
+                if first:
+                    self.waiting.move_to_front(sequence)
 
     def block(self, request: Request) -> None:
         for sequence in request.sequences:
@@ -51,7 +57,7 @@ class Batcher:
         """They give up their cache, and wait at the head of the queue, in this order, to be computed again."""
         for sequence in reversed(list(sequences)):
             self._move(sequence, State.WAITING)
-            self.waiting.move_to_end(sequence, last=False)
+            self.waiting.move_to_front(sequence)
 
     def finish(self, sequence: Sequence, reason: str) -> None:
         if sequence.state is not State.FINISHED:
@@ -76,6 +82,9 @@ class Batcher:
         if len(self.in_flight) >= self._capacity.steps_in_flight:
             return None
         plan = Plan(incarnation, 0)
+        if self._making_way is not None:
+            self._totals.preemptions += 1
+            self._move(self._making_way, State.WAITING)
         num_preemptions = self._totals.preemptions
         budget = self._plan_running(plan, self._capacity.max_num_batched_tokens)
         if self._totals.preemptions == num_preemptions:
@@ -126,16 +135,17 @@ class Batcher:
 
     def _move(self, sequence: Sequence, state: State) -> None:
         """Once a sequence has stopped running, whatever a step in flight brings for it is ignored."""
+        if sequence.state is State.WAITING:
+            self.waiting.remove(sequence)
         sequence.move_to(state)
-        self.waiting.pop(sequence, None)
         if sequence.id is not None:
             assert sequence.allocation is not None
             del self.running[sequence.id]
             self._ended.append(sequence.id)
             self._kv_cache.free(sequence.allocation)
-            sequence.id = sequence.allocation = None
+            sequence.id = sequence.allocation = self._making_way = None
         if state is State.WAITING:
-            self.waiting[sequence] = None
+            self.waiting.add(sequence)
         elif state is State.RUNNING:
             sequence.id = next(self._sequence_ids)
             self.running[sequence.id] = sequence
@@ -181,11 +191,16 @@ class Batcher:
         return has_room
 
     def _plan_waiting(self, plan: Plan, budget: int, only: Request | None) -> int:
-        while budget and len(self.running) < self._max_num_seqs:
-            candidates = self.waiting if only is None else filter(self.waiting.__contains__, only.sequences)
-            sequence = next(iter(candidates), None)
-            if sequence is None or not self._start(sequence):
+        num_slots, num_started_tokens = min(self._max_num_seqs, self._capacity.max_num_batched_tokens), 0
+        while sequence := self.waiting.first() if only is None else self.waiting.first_of(only):
+            has_slot = len(self.running) < num_slots
+            if has_slot and (not budget or num_started_tokens >= _MAX_STARTED_TOKENS_PER_STEP):
                 break
+            if not has_slot or not self._start(sequence):
+                self._making_way = self.waiting.favour_smaller(self.running.values()) if only is None else None
+                break
+            self.waiting.charge(sequence)
+            num_started_tokens += sequence.num_tokens
             assert sequence.id is not None and sequence.allocation is not None
             end = sequence.chunk_end(min(sequence.num_tokens, sequence.num_cached + budget))
             sequence.num_in_flight = end - sequence.num_cached

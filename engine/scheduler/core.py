@@ -136,7 +136,7 @@ class Scheduler:
 
     def status(self) -> SchedulerStatus:
         running = {sequence.request for sequence in self._batcher.running.values()}
-        waiting = {sequence.request for sequence in self._batcher.waiting} - running
+        waiting = set(self._batcher.waiting) - running
         counts = RequestCounts(len(running), len(waiting) + len(self._compiling) + len(self.kv_connector.consumer))
         blocks = self._kv_cache.block_counts
         return SchedulerStatus(counts, blocks, self.totals, len(self._event_logs), self._latencies.histograms)
@@ -201,9 +201,9 @@ class Scheduler:
             request.grammar_command = None
 
     def _start(self, request: Request) -> None:
-        is_resuming = bool(request.events)
+        is_resuming = bool(request.num_events)
         if not is_resuming:
-            self._event_logs.append(request, event_log.Started(request.id, request.seed))
+            request.append(event_log.Started(request.id, request.seed))
         followers = {follower for sequence in request.sequences for follower in sequence.followers}
         ready = [sequence for sequence in request.sequences if sequence not in followers]
         self._batcher.unblock(ready, first=is_resuming)
@@ -217,14 +217,14 @@ class Scheduler:
 
     def _fail(self, request: Request, failure: Failure) -> None:
         self._halt(request, "error")
-        self._event_logs.append(request, event_log.Failed(request.id, failure))
+        request.append(event_log.Failed(request.id, failure))
 
     def _release(self, request_id: int) -> None:
         if request := self._event_logs.release(request_id):
             self._halt(request, "abort")
             request.sequences = []  # they point back at it: without the cycle, all is freed at once
             if self._wires.on_release:
-                self._wires.on_release(request.events)
+                self._wires.on_release(list(event_log.unpacked(request.log)))
 
     def _halt(self, request: Request, reason: str) -> None:
         for sequence in request.sequences:

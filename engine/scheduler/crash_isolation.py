@@ -13,7 +13,7 @@ _EVENTS_TO_CLEAR = 4  # for each of its unfinished choices
 
 
 def _is_proven(request: Request) -> bool:
-    return request.is_finished or len(request.events) >= request.log_length_to_clear
+    return request.is_finished or request.num_events >= request.log_length_to_clear
 
 
 class CrashIsolation:
@@ -33,7 +33,7 @@ class CrashIsolation:
         for request in running:
             request.num_crashes = 1 if _is_proven(request) else request.num_crashes + 1
             num_unfinished = sum(sequence.state is not State.FINISHED for sequence in request.sequences)
-            request.log_length_to_clear = len(request.events) + _EVENTS_TO_CLEAR * num_unfinished
+            request.log_length_to_clear = request.num_events + _EVENTS_TO_CLEAR * num_unfinished
             if request is self.alone and request.num_crashes > _CRASHES_TO_SUSPECT:
                 culprits.append(request)
             elif request.num_crashes >= _CRASHES_TO_SUSPECT:

@@ -45,11 +45,8 @@ class EventLogs:
         """A worker that has taken the request over reads the log from its beginning."""
         if submit.epoch > request.submit.epoch:
             request.submit.epoch, request.unsent = submit.epoch, self._unsent[reader]
-            request.unsent += request.events
-
-    def append(self, request: Request, event: Event) -> None:
-        request.events.append(event)
-        request.unsent.append(event)
+            request.pack()
+            request.unsent += request.packed
 
     def release(self, request_id: int) -> Request | None:
         return self._requests.pop(request_id, None)

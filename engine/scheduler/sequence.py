@@ -8,12 +8,13 @@ from msgspec.structs import replace
 
 from tailrace.engine.scheduler.kv_cache.hashes import BlockHashes, PromptHashes
 from tailrace.engine.scheduler.kv_cache.manager import Allocation
-from tailrace.ipc.event_log import Event, Submit, Tokens
+from tailrace.ipc.event_log import Event, PackedEvents, Submit, Tokens, pack_events
 from tailrace.ipc.generation import Finish, Logprob
 from tailrace.ipc.plans import NewSequence
 from tailrace.ipc.token_ids import pack
 
 _NEVER = 1 << 31  # more tokens than any sequence has
+_EVENTS_PER_PACK = 256
 
 
 class State(Enum):
@@ -39,11 +40,14 @@ class Request:
     seed: int
     unsent: list[Event]  # what waits to go to its worker; all of that worker's requests share the list
     arrived_at: float = 0.0
-    events: list[Event] = field(default_factory=list)
+    packed: list[PackedEvents] = field(default_factory=list)  # the older part of its log, at a tenth of the size
+    events: list[Event] = field(default_factory=list)  # the rest
+    num_packed: int = 0  # events
     sequences: list["Sequence"] = field(default_factory=list)
     grammar_command: int | None = None  # the id of its `CompileGrammar`, while that stands
     num_crashes: int = 0  # of ranks that were running it, without its getting any further
     log_length_to_clear: int = 0  # with this many events, it is past the point where they crashed
+    num_turn_tokens: int = 0  # what it has started since it last went to the back of the queue
 
     @property
     def id(self) -> int:
@@ -52,6 +56,26 @@ class Request:
     @property
     def is_finished(self) -> bool:
         return all(sequence.state is State.FINISHED for sequence in self.sequences)
+
+    @property
+    def log(self) -> list[Event]:
+        return [*self.packed, *self.events]
+
+    @property
+    def num_events(self) -> int:
+        return self.num_packed + len(self.events)
+
+    def append(self, event: Event) -> None:
+        """The event may still be filled in, until the next is appended or the step ends."""
+        if len(self.events) >= _EVENTS_PER_PACK:
+            self.pack()
+        self.events.append(event)
+        self.unsent.append(event)
+
+    def pack(self) -> None:
+        if self.events:
+            self.packed.append(pack_events(self.events))
+            self.num_packed, self.events = self.num_events, []
 
 
 class Sequence:
@@ -118,8 +142,7 @@ class Sequence:
         self.output_ids += event.token_ids
         self.num_tokens += len(event.token_ids)
         self.num_cached = self.num_tokens - 1
-        self.request.events.append(event)
-        self.request.unsent.append(event)
+        self.request.append(event)
         return event
 
     def _cut(self, event: Tokens) -> None:

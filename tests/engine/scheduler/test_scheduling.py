@@ -137,3 +137,51 @@ def test_a_stop_string_stops_the_scheduler_within_a_few_steps():
     rig = Rig([[[260], [284], *[[300]] * 1000], [[300]] * 200])
     rig.ask("generate", {"prompt": "Hi", "stop": [" and"], "seed": 0, "n": 2})
     assert 201 + 2 <= rig.status().totals.generated_tokens < 201 + 30
+
+
+@pytest.mark.parametrize("room", [{"max_num_seqs": 8}, {"budget": 8}, {"num_blocks": 16}], ids=str)
+@pytest.mark.parametrize("steps_in_flight", [1, 2])
+def test_a_request_whose_choices_fill_the_engine_makes_way_and_gets_the_same_tokens(room, steps_in_flight):
+    rig, greedy = toy(steps_in_flight=steps_in_flight, **room), body([260], 30, n=32)
+    large = rig.submit("generate", greedy)
+    rig.run_until(lambda: len(large.chunks) > 5)
+    num_steps = len(rig.rank.plans)
+    assert len(tokens(rig.ask("generate", body([261], 2, n=2)))) == 4
+    assert len(rig.rank.plans) - num_steps < 20
+    rig.settle()
+    assert sorted(tokens(large)) == sorted(tokens(toy().ask("generate", greedy)))
+
+
+def test_requests_within_their_shares_are_served_as_they_came_and_never_preempted():
+    rig = toy(max_num_seqs=8)
+    for _ in range(6):
+        rig.submit("generate", body([260], 20, n=2))
+    rig.settle()
+    leaders = [new.request_id for plan in rig.rank.plans for new in plan.started if not new.choice]
+    assert (leaders, rig.status().totals.preemptions) == ([1, 2, 3, 4, 5, 6], 0)
+
+
+def test_a_request_with_many_prompts_takes_turns_with_later_ones():
+    rig = toy(budget=16)
+    many = rig.submit("/v1/completions", {"prompt": [[260 + i] * 15 for i in range(400)], "max_tokens": 1})
+    rig.run_until(lambda: rig.rank.plans)
+    rig.ask("generate", body(max_tokens=1))
+    assert not many.ends and len(rig.rank.plans) < 100
+
+
+def test_the_samples_of_a_long_prompt_start_over_several_steps():
+    rig = Rig([[[300]]], max_model_len=2**17)
+    assert rig.ask("generate", body([260] * 100_000, 1, n=16)).error is None
+    assert rig.status().totals.finished == {"length": 16} and next(rig.scheduler._batcher._step_ids) >= 4
+
+
+def test_a_long_log_is_packed_and_is_read_whole_by_the_next_worker():
+    rig, long = toy(), body([260], 200, n=4, logprobs=0, stream=True)
+    answer = rig.submit("generate", long)
+    rig.run_until(lambda: len(answer.chunks) > 600)
+    [request] = rig.scheduler._event_logs
+    assert len(request.events) <= 256 < request.num_events
+    rig.kill_worker(next(iter(rig.workers)))
+    rig.add_worker()
+    rig.settle()
+    assert records(answer)[1:] == records(toy().ask("generate", long))[1:]
