@@ -13,12 +13,14 @@ from torch.nn import functional
 class Activation:
     """A gated pair gives `f(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset)`; one matrix gives `f(x)`."""
 
-    function: Literal["silu", "gelu_tanh", "relu2"]
+    function: Literal["silu", "gelu", "gelu_tanh", "relu2"]
     alpha: float = 1.0  # of silu alone: x * sigmoid(alpha * x)
     limit: float = math.inf
     up_offset: float = 0.0
 
     def __call__(self, x: Tensor) -> Tensor:
+        if self.function == "gelu":
+            return functional.gelu(x)
         if self.function == "gelu_tanh":
             return functional.gelu(x, approximate="tanh")
         if self.function == "relu2":
@@ -31,4 +33,4 @@ class Activation:
         return self(gate) * (up + self.up_offset if self.up_offset else up)
 
 
-SILU, GELU_TANH, RELU2 = Activation("silu"), Activation("gelu_tanh"), Activation("relu2")
+SILU, GELU, GELU_TANH, RELU2 = Activation("silu"), Activation("gelu"), Activation("gelu_tanh"), Activation("relu2")

@@ -7,7 +7,7 @@ from functools import cache
 from tailrace.engine.kernels.activation import Activation
 from tailrace.engine.kernels.experts import Routing
 
-_NONE, _SIGMOID_WEIGHTED, _RELU_SQUARED = range(3)
+_NONE, _SIGMOID_WEIGHTED, _RELU_SQUARED, _GELU = range(4)
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)  # (1 + tanh(z)) / 2 is sigmoid(2z)
 
 
@@ -18,6 +18,7 @@ def activation_record(activation: Activation | None) -> bytes:
         return struct.pack("i4f", _NONE, 0, 0, 0, 0)
     function = {
         "silu": (_SIGMOID_WEIGHTED, activation.alpha, 0),
+        "gelu": (_GELU, 0, 0),
         "gelu_tanh": (_SIGMOID_WEIGHTED, _GELU_SLOPE, _GELU_SLOPE * 0.044715),
         "relu2": (_RELU_SQUARED, 0, 0),
     }[activation.function]

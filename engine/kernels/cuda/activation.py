@@ -36,7 +36,9 @@ def _activate(product, output, width, ACTIVATION: tl.constexpr, IS_GATED: tl.con
 
 @triton.jit
 def activated(x, ACTIVATION: tl.constexpr):
-    if ACTIVATION.function == "gelu_tanh":
+    if ACTIVATION.function == "gelu":
+        result = 0.5 * x * (1 + tl.erf(0.7071067811865476 * x))
+    elif ACTIVATION.function == "gelu_tanh":
         result = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))  # 1 + tanh(y) is 2 sigmoid(2 y)
     elif ACTIVATION.function == "relu2":
         result = tl.where(x < 0, 0.0, x * x)

@@ -81,6 +81,9 @@ class CudaBackend(PlainBackend):
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         return norm.rms_norm(x, residual, weight, eps, self.gpu)
 
+    def layer_norm(self, x: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return norm.layer_norm(x, update, weight, bias, eps, self.gpu)
+
     def sum_squares(self, x: Tensor, norms: tuple[SplitNorm, ...]) -> Tensor:
         return norm.sum_squares(x, norms, self.gpu)
 

@@ -1,4 +1,4 @@
-"""RMS norms: of a row, fused with the residual sum before it, and of a vector that is split among ranks.
+"""Norms: of a row, fused with the residual sum before it, and of a vector that is split among ranks.
 
 A program holds one whole row, so a row's bits depend on nothing else.
 """
@@ -20,6 +20,12 @@ def rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, gpu
     output = torch.empty_like(x)
     _rms_norm[(len(x),)](x, residual, weight, output, float(eps), **_options(width, gpu))
     return output
+
+
+def layer_norm(x: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor, eps: float, gpu: Gpu) -> Tensor:
+    assert x.is_contiguous() and (update is None or update.is_contiguous())
+    _layer_norm[(len(x),)](x, update, weight, bias, float(eps), **_options(x.shape[1], gpu))
+    return x
 
 
 def sum_squares(x: Tensor, norms: tuple[SplitNorm, ...], gpu: Gpu) -> Tensor:
@@ -57,6 +63,22 @@ def _rms_norm(x, residual, weight, output, eps, WIDTH: tl.constexpr, PADDED: tl.
         tl.store(residual + offsets, total, inside)
         row = total.to(tl.float32)
     tl.store(output + offsets, row * tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * gains, inside)
+
+
+@triton.jit
+def _layer_norm(x, update, weight, bias, eps, WIDTH: tl.constexpr, PADDED: tl.constexpr):
+    columns = tl.arange(0, PADDED)
+    inside = columns < WIDTH
+    offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    gains, shifts = tl.load(weight + columns, inside, 0), tl.load(bias + columns, inside, 0)
+    await_inputs()
+    row = tl.load(x + offsets, inside, 0).to(tl.float32)
+    if update is not None:
+        row += tl.load(update + offsets, inside, 0).to(tl.float32)
+    centred = tl.where(inside, row - tl.sum(row) / WIDTH, 0)
+    normed = centred * tl.rsqrt(tl.sum(centred * centred) / WIDTH + eps)
+    tl.debug_barrier()  # as in `_rms_norm`
+    tl.store(x + offsets, normed * gains + shifts, inside)
 
 
 @triton.jit

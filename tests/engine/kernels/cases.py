@@ -4,13 +4,14 @@ import pytest
 import torch
 
 from tailrace.engine.kernels import TOKENS_PER_BLOCK, AttentionSpec, HeadNorm
-from tailrace.engine.kernels.activation import GELU_TANH, RELU2, SILU, Activation
+from tailrace.engine.kernels.activation import GELU, GELU_TANH, RELU2, SILU, Activation
 from tailrace.engine.kernels.batches import paged_batch
 from tailrace.engine.kernels.cpu.levels import runnable_levels
 from tailrace.engine.kernels.plain import PlainBackend
 
 TWIN = PlainBackend(torch.device("cpu"), torch.float32)
 ACTIVATIONS = {"silu": SILU, "gelu": GELU_TANH, "relu2": RELU2, "clamped": Activation("silu", 1.702, 1.5, 1.0)}
+ACTIVATIONS["exact gelu"] = GELU
 every_level = pytest.mark.parametrize("level", runnable_levels())
 
 

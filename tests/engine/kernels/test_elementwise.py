@@ -11,12 +11,15 @@ NORMS = (
     SplitNorm(100, normal(70, seed=4), range(135, 170), 70, 0.1),
     SplitNorm(170, normal(9, seed=5), range(179, 179), 9, 0.1),  # another rank counts all of it
 )
+GAINS_AND_SHIFTS = normal(WIDTH, seed=6), normal(WIDTH, seed=7)
 OPERATIONS = {
     "add": lambda backend, x, other: backend.add(x, other, 0.3),
     "multiply": lambda backend, x, other: backend.multiply(x, other),
     "multiply by a column": lambda backend, x, other: backend.multiply(x, backend.columns(other, 5, 6)),
     "soft cap": lambda backend, x, other: backend.soft_cap(x * other.abs().mul(3).round().exp2(), 30.0),
     "columns": lambda backend, x, other: backend.columns(x, 7, 290),
+    "layer norm": lambda backend, x, other: backend.layer_norm(x + 3, None, *GAINS_AND_SHIFTS, 1e-12),
+    "layer norm of a sum": lambda backend, x, other: backend.layer_norm(x, other, *GAINS_AND_SHIFTS, 0.1),
     "split norm": lambda backend, x, other: backend.split_rms_norm(x, backend.sum_squares(x, NORMS), NORMS),
 }
 

@@ -107,6 +107,7 @@ PyMethodDef methods[] = {
     method<moe<Int8>>("moe_int8"),
     method<route>("route"),
     method<rms_norm>("rms_norm"),
+    method<layer_norm>("layer_norm"),
     method<sum_squares>("sum_squares"),
     method<split_rms_norm>("split_rms_norm"),
     method<add>("add"),

@@ -1,4 +1,4 @@
-// RMS norm. One thread takes a whole row.
+// RMS norm and layer norm. One thread takes a whole row.
 #pragma once
 
 #include "pool.h"
@@ -33,6 +33,31 @@ inline void rms_norm(Pool* pool, float* x, const float* update, const float* wei
       for (Index at = start, left = length; left > 0; at += kLanes, left -= kLanes)
         store_up_to(x + at, left, load_up_to(x + at, left) + load_up_to(update + at, left));
     norm_row(x + start, weight, length, eps, out + start);
+  });
+}
+
+// Add `update`, unless it is null, to `x`; then norm `x`. All is done in place.
+inline void layer_norm(Pool* pool, const float* update, const float* weight, const float* bias, float eps, Index rows,
+                       Index length, float* x) {
+  pool->run_rows(rows, length, [&](Index index) {
+    float* row = x + index * length;
+    Floats totals{};
+    for (Index at = 0, left = length; left > 0; at += kLanes, left -= kLanes) {
+      Floats values = load_up_to(row + at, left);
+      if (update) store_up_to(row + at, left, values += load_up_to(update + index * length + at, left));
+      totals += values;
+    }
+    const float mean = sum_of(totals) / length;
+    Floats squares{};
+    for (Index at = 0; at < length; at += kLanes) {
+      Floats centred = load_up_to(row + at, length - at, mean) - mean;
+      squares = multiply_add(centred, centred, squares);
+    }
+    const float factor = 1 / std::sqrt(sum_of(squares) / length + eps);
+    for (Index at = 0, left = length; left > 0; at += kLanes, left -= kLanes) {
+      Floats normed = (load_up_to(row + at, left) - mean) * factor;
+      store_up_to(row + at, left, multiply_add(normed, load_up_to(weight + at, left), load_up_to(bias + at, left)));
+    }
   });
 }
 

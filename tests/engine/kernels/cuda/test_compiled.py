@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tailrace.engine.kernels.activation import GELU_TANH
+from tailrace.engine.kernels.activation import GELU, GELU_TANH
 from tailrace.engine.kernels.backend import SplitNorm
 from tailrace.engine.kernels.batches import paged_batch
 from tailrace.engine.kernels.experts import ExpertsSpec, PlainExperts, Routing
@@ -90,6 +90,7 @@ def test_the_other_kernels(compiled, tmp_path):
     BACKEND.linear(x[:1], BACKEND.pack(matrix.weight, torch.zeros(32))), BACKEND.logits(x[:1], matrix)
     BACKEND.gated_linear(x[:1], matrix), BACKEND.gated_linear(x, matrix, GELU_TANH)
     BACKEND.rms_norm(x, gains, 1e-5), BACKEND.add_rms_norm(x, x, gains, 1e-5)
+    BACKEND.layer_norm(x, x, gains, gains, 1e-12), BACKEND.activated_linear(x, matrix, GELU)
     norms = (SplitNorm(0, gains[:6144], range(6144), 6144, 1e-5),)
     BACKEND.split_rms_norm(x, BACKEND.sum_squares(x, norms), norms)
     logits = torch.zeros(1, 262144)
