@@ -219,6 +219,10 @@ class Backend(ABC):
         """Add `x` to `residual` in place, and return the sum's `rms_norm`."""
 
     @abstractmethod
+    def layer_norm(self, x: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        """Each row of `x + update`, less its mean, over its deviation, times `weight`, plus `bias`: in place of `x`."""
+
+    @abstractmethod
     def sum_squares(self, x: Tensor, norms: tuple[SplitNorm, ...]) -> Tensor:
         """Float32 `[tokens, norms]`: the sum of the squares of each one's `counted` columns."""
 

@@ -123,6 +123,10 @@ class PlainBackend(Backend):
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         return self.rms_norm(residual.add_(x), weight, eps)
 
+    def layer_norm(self, x: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        total = x.float() if update is None else x.float() + update
+        return x.copy_(functional.layer_norm(total, x.shape[-1:], weight, bias, eps))
+
     def sum_squares(self, x: Tensor, norms: tuple[SplitNorm, ...]) -> Tensor:
         return torch.stack([x[:, norm.counted.start : norm.counted.stop].float().square().sum(1) for norm in norms], 1)
 

@@ -220,6 +220,10 @@ class CpuBackend(Backend):
         arguments = address_of(x, shape), update, address_of(weight, (length,)), rows, length, eps
         return self._run(self._native.rms_norm, self._empty(rows, length), *arguments)
 
+    def layer_norm(self, x: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        vectors = address_of(weight, x.shape[1:]), address_of(bias, x.shape[1:])
+        return self._run_in_place(self._native.layer_norm, x, address_or_null(update, x.shape), *vectors, eps)
+
     def sum_squares(self, x: Tensor, norms: tuple[SplitNorm, ...]) -> Tensor:
         rows, length = shape = x.shape
         arguments = split_norm_records(norms, length), len(norms), address_of(x, shape), rows, length
