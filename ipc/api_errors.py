@@ -11,7 +11,7 @@ from tailrace.ipc.client import Error
 
 _encode = msgspec.json.encode
 
-_OPENAI_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _OPENAI_TYPES | {408: "timeout_error", 413: "request_too_large", 503: "overloaded_error"}
 _RESPONSES_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
 

@@ -34,6 +34,7 @@ class About(NamedTuple):
     # takes the first host's value ("first"), or keeps its own ("own").
     hosts: Literal["agree", "first", "own"] = "agree"
     is_secret: bool = False  # never shown in an error, put on a command line, or sent to another host
+    is_guard: bool = False  # it keeps people out, so an empty value is refused, where otherwise it means "not set"
     short_flag: str | None = None
     takes_many_words: bool = False  # `--flag a b`, as in vLLM; other lists take one word a flag
     # What vLLM, LMI, TensorRT-LLM and FastDeploy call it:
@@ -248,10 +249,22 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         list[str],
         About(
             "serving",
-            "a bearer token that clients must send",
+            "a bearer token that clients must send (default: VLLM_API_KEY)",
             Scope.SERVE,
             hosts="first",
             is_secret=True,
+            is_guard=True,
+            takes_many_words=True,
+        ),
+    ] = []
+    allowed_hosts: Annotated[
+        list[str],
+        About(
+            "serving",
+            "refuse HTTP requests whose Host is another, against DNS rebinding; `*` is a wildcard",
+            Scope.SERVE,
+            hosts="first",
+            is_guard=True,
             takes_many_words=True,
         ),
     ] = []
@@ -365,6 +378,14 @@ ABOUT: dict[str, About] = {
 
 def check(settings: Settings) -> None:
     """Refuses what the type of a single field cannot rule out. Every engine passes through here before it starts."""
+    for name, about in ABOUT.items():
+        if about.is_guard and not all(map(str.strip, getattr(settings, name))):
+            raise ValueError(
+                f"--{name.replace('_', '-')} is empty, in a flag, a variable or the --config file: "
+                "give it a value, or leave it out to serve without it"
+            )
+    if any("/" in host for host in settings.allowed_hosts):
+        raise ValueError("--allowed-hosts takes names such as llm.example.com, not URLs or networks")
     if settings.kv_cache_tokens is not None and settings.kv_cache_tokens < TOKENS_PER_BLOCK:
         raise ValueError(f"--kv-cache-tokens must be at least {TOKENS_PER_BLOCK}, the size of one block")
     if settings.max_model_len == 1:

@@ -10,7 +10,7 @@ from typing import Any
 import javaproperties
 import yaml
 
-from tailrace.cli.fields import convert
+from tailrace.cli.fields import convert, is_unset
 from tailrace.ipc.textfile import read_text
 
 Entries = list[tuple[str, Any]]  # not a dict, which would hide a key that is given twice
@@ -31,9 +31,9 @@ def from_file(path: str) -> dict[str, Any]:
     values: dict[str, Any] = {}
     seen: dict[str, object] = {}
     for key, value, where in entries:
-        if value in (None, ""):
-            continue
         name = key.lower().removeprefix("option.").replace("-", "_")
+        if is_unset(name, value):
+            continue
         values |= convert(name, value, f"{where}: {key}")
         if seen.setdefault(name, value) != value:
             raise ValueError(f"{where}: {key} is given twice, with different values")

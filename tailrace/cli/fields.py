@@ -35,6 +35,11 @@ def convert(name: str, value: object, source: str) -> dict[str, Any]:
         raise ValueError(f"{source}{shown}: {str(error).replace('Expected', 'expected')}") from None
 
 
+def is_unset(name: str, value: object) -> bool:
+    """Templates leave variables and keys empty. An empty guard is more likely a secret that failed to arrive."""
+    return value in (None, "") and not (name in ABOUT and ABOUT[name].is_guard)
+
+
 def suggestion(wrong: str, names: Iterable[str]) -> str:
     if advice := compat_flags.instead_of(wrong):
         return f": {advice}"
@@ -48,6 +53,8 @@ def _typed(name: str, value: object) -> object:
             value = _truth(value)
         case inspect.IntType(), str(text) if short := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", text):
             value = int(float(short[1]) * _MULTIPLES[short[2]])
+        case inspect.ListType(), None | [] | [None] if ABOUT[name].is_guard:
+            value = [""]  # which `check` refuses, unless a later source gives a value
         case inspect.ListType(), str(text):
             value = [item.strip() for item in text.split(",")]
         case inspect.ListType(), _:

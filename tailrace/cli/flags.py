@@ -11,7 +11,7 @@ from msgspec import inspect
 from tailrace.cli import compat_flags
 from tailrace.cli.config_file import from_file
 from tailrace.cli.fields import FIELDS, convert, kind_of
-from tailrace.cli.variables import from_lmi_variables, from_variables
+from tailrace.cli.variables import from_lmi_variables, from_variables, from_vllm_variables
 from tailrace.ipc.settings import ABOUT, Scope, Settings
 
 
@@ -34,7 +34,7 @@ def add_settings(parser: argparse.ArgumentParser, scope: Scope) -> None:
 
 
 def read_settings(arguments: argparse.Namespace) -> Settings:
-    values = from_lmi_variables(os.environ)
+    values = from_vllm_variables(os.environ) | from_lmi_variables(os.environ)
     if arguments.config:
         values |= from_file(arguments.config)
     values |= from_variables(os.environ)

@@ -1,4 +1,4 @@
-"""Settings from environment variables: our own, and LMI's."""
+"""Settings from environment variables: our own, LMI's, and vLLM's key."""
 
 import logging
 import re
@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tailrace.cli import compat_flags
-from tailrace.cli.fields import convert, suggestion
+from tailrace.cli.fields import convert, is_unset, suggestion
 from tailrace.ipc.settings import ABOUT
 
 log = logging.getLogger(__name__)
@@ -22,9 +22,20 @@ def from_variables(environment: Mapping[str, str]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for name, text in environment.items():
         is_injected = _INJECTED_NAME.search(name) or (name.endswith("_PORT") and _INJECTED_PORT.match(text))
-        if name.startswith("TAILRACE_") and text and not is_injected and name not in _NOT_SETTINGS:
-            values |= convert(name.removeprefix("TAILRACE_").lower(), text, name)
+        setting = name.removeprefix("TAILRACE_").lower()
+        if name.startswith("TAILRACE_") and not (is_unset(setting, text) or is_injected or name in _NOT_SETTINGS):
+            values |= convert(setting, text, name)
     return values
+
+
+def from_vllm_variables(environment: Mapping[str, str]) -> dict[str, Any]:
+    """As in vLLM it is one key, commas and all."""
+    return {"api_key": [environment["VLLM_API_KEY"].strip()]} if "VLLM_API_KEY" in environment else {}
+
+
+def client_key(environment: Mapping[str, str]) -> str:
+    """A key that a server started with the same variables admits."""
+    return environment.get("TAILRACE_API_KEY", "").split(",")[0].strip() or environment.get("VLLM_API_KEY", "").strip()
 
 
 def from_lmi_variables(environment: Mapping[str, str]) -> dict[str, Any]:
@@ -33,7 +44,7 @@ def from_lmi_variables(environment: Mapping[str, str]) -> dict[str, Any]:
     known = [*ABOUT, *compat_flags.NAMES]
     values: dict[str, Any] = {}
     for variable, name in names.items():
-        if not environment.get(variable):
+        if variable not in environment or is_unset(name, environment[variable]):
             continue
         if name in known or suggestion(name, known):
             values |= convert(name, environment[variable], variable)

@@ -5,6 +5,7 @@ import os
 from functools import partial
 
 from tailrace.cli import client_options
+from tailrace.cli.variables import client_key
 from tailrace.errors import RequestError
 
 
@@ -26,7 +27,7 @@ def _chat_over_http(arguments: argparse.Namespace) -> None:
     from tailrace.cli.conversation import Conversation, HttpServer
 
     client_options.refuse_engine_flags(arguments)
-    server = HttpServer(arguments.model, arguments.token or os.environ.get("TAILRACE_API_KEY"))
+    server = HttpServer(arguments.model, arguments.token or client_key(os.environ))
     try:
         fields = client_options.sampling(arguments) | {"model": server.model_name()}
         Conversation(server.ask, client_options.opening_messages(arguments), fields).run()

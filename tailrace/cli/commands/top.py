@@ -3,10 +3,12 @@
 import argparse
 import os
 
+from tailrace.cli.variables import client_key
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("url", metavar="URL", nargs="?", default="http://127.0.0.1:8000", help="default: %(default)s")
-    parser.add_argument("--api-key", default=os.environ.get("TAILRACE_API_KEY"), help="if the server wants one")
+    parser.add_argument("--api-key", default=client_key(os.environ), help="if the server wants one")
     parser.add_argument("--interval", metavar="SECONDS", type=float, default=1.0, help="between looks (default: 1)")
     parser.add_argument("--once", action="store_true", help="print one view and exit, as when the output is a pipe")
 

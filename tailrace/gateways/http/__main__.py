@@ -3,29 +3,29 @@
 import asyncio
 import gc
 import socket
+from functools import partial
 
 import uvicorn
 import uvloop
 
 from tailrace.connection import Connection
 from tailrace.gateways.http.app import App
-from tailrace.gateways.http.protocol import DecliningUpgrades
+from tailrace.gateways.http.connections import IDLE_SECONDS, Connections, GuardedConnection
 from tailrace.gateways.lifetime import serve_until_stopped
 from tailrace.ipc import child
 from tailrace.ipc.control import Start
 
 _FLUSH_SECONDS = 5
-_IDLE_CONNECTION_SECONDS = 75  # longer than clients and load balancers keep theirs, so that they close first
 
 
 async def _serve(start: Start, launcher: child.Launcher) -> None:
     assert start.listener is not None
     connection = Connection(start.addresses.clients[0])
-    app = App(start.settings, connection)
+    app, clients = App(start.settings, connection), Connections()
     config = uvicorn.Config(
         app,
         interface="asgi3",
-        http=DecliningUpgrades,
+        http=partial(GuardedConnection, clients),  # type: ignore[arg-type]
         ws="none",
         lifespan="off",
         log_config=None,
@@ -33,20 +33,21 @@ async def _serve(start: Start, launcher: child.Launcher) -> None:
         proxy_headers=False,
         server_header=False,
         backlog=4096,
-        timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
+        timeout_keep_alive=IDLE_SECONDS,
         timeout_graceful_shutdown=_FLUSH_SECONDS,
     )
     server = _Server(config)
     listener = socket.socket(fileno=start.listener)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     serving = asyncio.create_task(server.serve([listener]))
-    keeping_alive = asyncio.create_task(app.relay.keep_alive())
+    clocks = [asyncio.create_task(app.relay.keep_alive()), asyncio.create_task(clients.keep_time())]
     gc.freeze()
     gc.set_threshold(20_000)
     await serve_until_stopped(launcher, connection)
     server.should_exit = True
     await serving
-    keeping_alive.cancel()
+    for clock in clocks:
+        clock.cancel()
 
 
 class _Server(uvicorn.Server):

@@ -13,6 +13,7 @@ from tailrace.gateways.http.addressing import (
     passed_headers,
     shape_without_route,
 )
+from tailrace.gateways.http.browsers import refuse_cross_site_form, refuse_host
 from tailrace.gateways.http.relay import Relay
 from tailrace.gateways.http.replies import Message, Receive, Send, send_error, send_whole, with_header
 from tailrace.gateways.stream import Stream
@@ -45,8 +46,8 @@ class App:
             if path in _PROBES:
                 health = await self._connection.health()
                 await send_whole(send, 200 if health in _PROBES[path] else 503, b'{"status":"%b"}' % health.encode())
-            elif not self._is_admitted(headers):
-                await send_error(send, Error(401, "the API key is missing or wrong"), errors)
+            elif refusal := refuse_host(headers, self._settings.allowed_hosts) or self._refuse_sender(scope, headers):
+                await send_error(send, refusal, errors)
             elif path == "/status":
                 await send_whole(send, 200, msgspec.json.encode(await self._connection.status()))
             elif path == "/metrics":
@@ -59,10 +60,12 @@ class App:
         except ConnectionError as error:
             await send_error(send, Error(503, str(error)), errors)
 
-    def _is_admitted(self, headers: dict[bytes, bytes]) -> bool:
-        """Anthropic's clients send the key as x-api-key, and may send a token meant for a proxy beside it."""
+    def _refuse_sender(self, scope: Message, headers: dict[bytes, bytes]) -> Error | None:
+        if not self._settings.api_key:
+            return refuse_cross_site_form(scope["method"], headers)
+        # Anthropic's clients send the key as x-api-key, and may send a token meant for a proxy beside it.
         given = (headers.get(b"authorization", b""), b"bearer " + headers.get(b"x-api-key", b""))
-        return any(map(self._keys.admit, given))
+        return None if any(map(self._keys.admit, given)) else Error(401, "the API key is missing or wrong")
 
     async def _pass_on(self, name: str, passed: dict[str, str], scope: Message, receive: Receive, send: Send) -> None:
         route, method, limit = _HTTP_ROUTES[name], scope["method"], self._settings.max_request_bytes

@@ -19,7 +19,7 @@ class DecliningUpgrades(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         # httptools counts CONNECT as an upgrade too, though it has no such header.
         if not (self.parser.should_upgrade() and b"upgrade" in dict(self.headers)):
-            super().on_headers_complete()
+            self.on_request_head()
             return
         kept = [b"%b: %b\r\n" % header for header in self.headers if header[0] != b"upgrade"]
         start = b"%b %b HTTP/%b\r\n" % (self.parser.get_method(), self.url, self.parser.get_http_version().encode())
@@ -27,7 +27,14 @@ class DecliningUpgrades(HttpToolsProtocol):
 
     def on_message_complete(self) -> None:
         if self.head_without_offer is None:
-            super().on_message_complete()
+            self.on_request_complete()
+
+    def on_request_head(self) -> None:
+        """Once for each request, though one that makes an offer is parsed twice."""
+        super().on_headers_complete()
+
+    def on_request_complete(self) -> None:
+        super().on_message_complete()
 
 
 class _Parser:

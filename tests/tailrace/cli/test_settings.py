@@ -181,3 +181,24 @@ def test_help_imports_nothing_heavy_and_the_version_shows():
     assert "scheduling:" in done.stdout
     assert not {"torch", "zmq", "huggingface_hub", "rich"} & {line.split()[-1] for line in done.stderr.splitlines()}
     assert subprocess.check_output([TAILRACE, "--version"], text=True).startswith("tailrace 0.")
+
+
+@pytest.mark.parametrize("variable", ["TAILRACE_API_KEY", "VLLM_API_KEY", "OPTION_API_KEY", "TAILRACE_ALLOWED_HOSTS"])
+@pytest.mark.parametrize("text", ["", " \n"])
+def test_an_empty_guard_in_a_variable_is_refused_unless_a_flag_fills_it(monkeypatch, variable, text):
+    monkeypatch.setenv(variable, text)
+    with pytest.raises(ValueError, match="is empty"):
+        check(settings("m"))
+    check(settings("m --api-key k --allowed-hosts localhost"))
+
+
+@pytest.mark.parametrize("value", ['""', "", "null", "[]", "[null]", '[a, ""]', "a,"])
+def test_an_empty_key_in_a_file_is_refused(tmp_path, value):
+    (tmp_path / "c.yaml").write_text(f"api-key: {value}")
+    with pytest.raises(ValueError, match="--api-key is empty"):
+        check(settings(f"m --config {tmp_path / 'c.yaml'}"))
+
+
+def test_vllms_variable_is_one_key_and_yields_to_ours(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "a,b")
+    assert (settings("m").api_key, settings("m --api-key c").api_key) == (["a,b"], ["c"])

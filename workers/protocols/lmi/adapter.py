@@ -15,6 +15,7 @@ from typing import Any, Literal
 import msgspec
 
 from tailrace.plugins import lmi, lmi_v031
+from tailrace.workers.body import unpack_body
 from tailrace.workers.job import Call, Context, Job, RefusalError
 from tailrace.workers.plugins import Plugins
 from tailrace.workers.protocols.calling import accepts, keyword_filter, resolved
@@ -129,7 +130,7 @@ def _takes_input(function: Function, dialect: str) -> bool:
 
 def _as_input(call: Call) -> lmi.Input:
     # A body that has been decoded may have been changed by an earlier processor.
-    data = call.body if "body" in vars(call) else msgspec.msgpack.decode(call.raw_body)
+    data = call.body if "body" in vars(call) else unpack_body(call.raw_body)
     if isinstance(data, str | bytes):
         return lmi.Input(data.encode() if isinstance(data, str) else data, call.headers)
     return lmi.Input(msgspec.json.encode(data), call.headers | {"content-type": "application/json"})
