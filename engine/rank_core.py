@@ -28,6 +28,8 @@ class RankCore(ABC):
                     self.compile_grammar(command)
                 else:  # only rank 0 samples, so no other needs a grammar
                     self.answer(command.id)
+            case plans.CommandForRanks(plans.ReadAdapter() as command):
+                self.read_adapter(command)
             case kv_transfer.ReadBlocks() | kv_transfer.WritePiece() | kv_transfer.EndWrite():
                 self.transfer_kv(message)
             case _:
@@ -40,6 +42,10 @@ class RankCore(ABC):
     @abstractmethod
     def compile_grammar(self, command: plans.CompileGrammar) -> None:
         """`answer` the command, now or later."""
+
+    def read_adapter(self, command: plans.ReadAdapter) -> None:
+        """`answer` the command, now or later. A rank that runs no model has nothing to read."""
+        self.answer(command.id)
 
     def transfer_kv(self, message: kv_transfer.ToRank) -> None:
         raise TypeError(f"{type(self).__name__} has no KV cache to transfer")

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Raw, Struct
 
-from tailrace.ipc.commands import ClientCommand, ClientResult
+from tailrace.ipc.commands import ClientCommand, ClientResult, OperatorCommand
 from tailrace.ipc.status import Status
 
 VERSION = 1
@@ -42,6 +42,14 @@ class HealthQuery(Struct, tag="health"):
     """Client -> router, which answers by itself and at once."""
 
     id: ClientId
+
+
+class ByOperator(Struct, tag="_ByOperator"):
+    """A gateway, or the engine's owner -> router. No other client has the key, which the launcher draws and gives."""
+
+    id: int
+    key: bytes
+    command: OperatorCommand
 
 
 class Head(Struct):
@@ -96,5 +104,5 @@ class Unreadable(Struct, tag="unreadable"):
     message: str
 
 
-FromClient = Request | Abort | StatusQuery | HealthQuery | ClientCommand
+FromClient = Request | Abort | StatusQuery | HealthQuery | ClientCommand | ByOperator
 ToClient = Chunks | StatusReply | HealthReply | Unreadable | ClientResult

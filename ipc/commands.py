@@ -4,10 +4,12 @@ A socket decodes only the commands of its own union, and that decides who may gi
 
 | Commands                             | Given by             | Carried out by                        |
 | `ClientCommand`, `ReadStatus` (here) | a client, the router | the scheduler                         |
+| `OperatorCommand`                    | the operator         | the scheduler                         |
 | `plans.RankCommand`                  | the scheduler        | every rank, in order with the steps   |
 | `control.Register`                   | the engine's owner   | every worker, through the launcher    |
 
 The client endpoint takes no API key, so a command that imports code or reads files must never be a `ClientCommand`.
+An `OperatorCommand` crosses it only with the launch's own key: see `client.ByOperator`.
 """
 
 from msgspec import Struct
@@ -28,6 +30,7 @@ class Command(Struct, tag=_private_tag, kw_only=True):
 class Result(Struct, tag=_private_tag):
     id: int  # the command's
     error: str | None = None
+    error_status: int = 400  # as in HTTP
 
 
 class ResetPrefixCache(Command):
@@ -53,7 +56,29 @@ class StatusResult(Result, kw_only=True):
     status: SchedulerStatus
 
 
+class LoadAdapter(Command):
+    name: str
+    folder: str  # absolute, on the first host
+    replaces: bool = False  # an adapter of this name gives way, once the new one is ready
+
+
+class UnloadAdapter(Command):
+    name: str
+
+
+class ListAdapters(Command):
+    pass
+
+
+class AdaptersResult(Result, kw_only=True):
+    """Of any `AdapterCommand` that succeeded."""
+
+    folders: dict[str, str]  # of all the adapters that are now loaded, by name
+
+
+AdapterCommand = LoadAdapter | UnloadAdapter | ListAdapters
+OperatorCommand = AdapterCommand
 ClientCommand = ResetPrefixCache | ReadKvEvents
-ClientResult = Result | KvEventsResult
-SchedulerCommand = ClientCommand | ReadStatus
+ClientResult = Result | KvEventsResult | AdaptersResult
+SchedulerCommand = ClientCommand | OperatorCommand | ReadStatus
 SchedulerResult = ClientResult | StatusResult

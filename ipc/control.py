@@ -43,6 +43,7 @@ class Start(_Message, kw_only=True):
     model: ModelInfo
     addresses: Addresses
     folder: str  # owner-only, and removed at the end
+    operator_key: bytes = b""  # for `client.ByOperator`; never sent to another host
     incarnation: int = 0  # of ranks: how often they were replaced
     store: str | None = None  # of ranks: HOST:PORT of the rendezvous; None when all are on one host and use `folder`
     local_rank: int = 0  # of ranks: which of those on this host
@@ -138,6 +139,7 @@ class Launched(_Message):
 
     endpoint: Address
     model: ModelInfo
+    operator_key: bytes
 
 
 Control = (

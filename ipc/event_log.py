@@ -85,6 +85,7 @@ class Submit(_Message):
     cache_salt: str | None = None
     is_kv_producer: bool = False  # hold the first prompt's blocks for another engine to fetch
     kv_producer: str | None = None  # fetch them from this peer, which is on the operator's list
+    adapter: str | None = None  # a LoRA adapter's name; the request fails with 404 if none is loaded under it
 
 
 class StopChoice(_Message):

@@ -79,6 +79,7 @@ class NewSequence(Struct, kw_only=True):
     sampling: Sampling
     scores_prompt: bool = False  # report `sampling.prompt_logprobs`; then the prefix cache is not read
     images: list[Image] = []
+    adapter_id: int | None = None  # the running sequences have at most --max-loras different ones
 
 
 class _Message(Struct, tag=True, array_like=True):
@@ -139,7 +140,14 @@ class CompileGrammar(Command):
     grammar: Grammar | None  # None: the request is over, so forget its grammar, or stop compiling it and never answer
 
 
-RankCommand = CompileGrammar
+class ReadAdapter(Command):
+    """Rank 0 checks a LoRA adapter and keeps a copy, which outlives it. Sequences name it only after the result."""
+
+    adapter_id: int
+    folder: str | None  # None: no sequence will start with it again, so drop the copy
+
+
+RankCommand = CompileGrammar | ReadAdapter
 
 
 class CommandForRanks(_Message):

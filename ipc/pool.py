@@ -36,6 +36,12 @@ class Cancel(_Message):
     request_id: int
 
 
+class Adapters(_Message):
+    """Router -> worker, ahead of any request that is admitted after they have changed."""
+
+    folders: dict[str, str]  # of the LoRA adapters that are loaded, by name
+
+
 class Load(Struct, frozen=True, array_like=True):
     num_open: int = 0  # requests that the worker still holds
     lag_seconds: float = 0.0
@@ -54,5 +60,5 @@ class Output(_Message):
     prepared: list[int] = []  # requests that were being prepared off the loop, and are now with the scheduler
 
 
-ToWorker = Assign | Cancel
+ToWorker = Assign | Cancel | Adapters
 FromWorker = Join | Output

@@ -12,7 +12,7 @@ from tailrace.ipc import client
 from tailrace.ipc.aio import LoopLink
 from tailrace.ipc.client import Error, Health
 from tailrace.ipc.codec import encode
-from tailrace.ipc.commands import ClientCommand, Result
+from tailrace.ipc.commands import ClientCommand, OperatorCommand, Result
 from tailrace.ipc.control import Address
 from tailrace.ipc.sockets import Link
 from tailrace.ipc.status import Status
@@ -73,6 +73,10 @@ class Connection:
         result: Result = await self._ask(replace(command, id=next(self._ids)))
         return result
 
+    async def operate(self, key: bytes, command: OperatorCommand) -> Result:
+        result: Result = await self._ask(client.ByOperator(next(self._ids), key, command))
+        return result
+
     def fail_open(self, error: Error) -> None:
         for request_id in list(self._receivers):
             self.abort(request_id, error)
@@ -89,7 +93,7 @@ class Connection:
         self.fail(self._failure or Error(503, "the connection is closed"))
         self._link.close()
 
-    async def _ask(self, query: client.StatusQuery | client.HealthQuery | ClientCommand) -> Any:
+    async def _ask(self, query: client.StatusQuery | client.HealthQuery | client.ByOperator | ClientCommand) -> Any:
         if self._failure:
             raise ConnectionError(self._failure.message)
         self._queries[query.id] = asyncio.get_running_loop().create_future()

@@ -34,6 +34,7 @@ from tailrace.workers.text.tokenizer import Tokenizer
 from tailrace.workers.worker import Worker
 from tests.servers import SMALL, model_folder
 
+OPERATOR_KEY = b"operator"
 _decoder = cache(Decoder)
 _tokenizer = cache(Tokenizer)
 
@@ -120,6 +121,7 @@ class Rig:
                 self._to_client, partial(self._post, b"router"), partial(self._post, b"router", b"scheduler"),
                 self.to_launcher.append,
             ),
+            OPERATOR_KEY,
         )  # fmt: skip
         self.to_other_engines = []
         others = OtherEngines(*[lambda _, message: self.to_other_engines.append(encode(message))] * 2, b"model")
@@ -127,7 +129,7 @@ class Rig:
         self.scheduler = scheduler_core.Scheduler(self.settings, self.model, wires, first_seed=0)
         self._incarnation = -1
         self.replace_ranks()
-        self.run_until(lambda: self.scheduler.ranks.capacity)
+        self.run_until(lambda: self.scheduler.has_started)
         for _ in range(workers):
             self.add_worker()
 
@@ -159,6 +161,9 @@ class Rig:
         self._post(b"client", b"router", command)
         self.run_until(lambda: self._reply)
         return self._reply
+
+    def operate(self, command):
+        return self.command(client.ByOperator(0, OPERATOR_KEY, command))
 
     def add_worker(self):
         name = b"worker-%d" % len(self._notes)

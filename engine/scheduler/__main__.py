@@ -67,7 +67,7 @@ class _Monitor:
 
     def poll(self) -> None:
         capacity = self._scheduler.ranks.capacity
-        if capacity is not None and not self._launcher.is_ready:
+        if capacity is not None and not self._launcher.is_ready and self._scheduler.has_started:
             self._launcher.ready(self._notice(capacity))
         now, step = time.monotonic(), self._scheduler.oldest_step
         if step != self._step:

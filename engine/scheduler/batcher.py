@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from itertools import count
 
+from tailrace.engine.scheduler.adapter_turns import AdapterTurns
 from tailrace.engine.scheduler.kv_cache.manager import KvCacheManager
 from tailrace.engine.scheduler.latencies import Latencies
 from tailrace.engine.scheduler.sequence import Request, Sequence, State
@@ -25,9 +26,12 @@ _MAX_STARTED_TOKENS_PER_STEP = 2**19
 class Batcher:
     """Owns the waiting queue and the running set, and makes every change to a sequence's state."""
 
-    def __init__(self, kv_cache: KvCacheManager, max_num_seqs: int, totals: Totals, latencies: Latencies) -> None:
+    def __init__(
+        self, kv_cache: KvCacheManager, max_num_seqs: int, totals: Totals, latencies: Latencies, max_loras: int = 1
+    ) -> None:
         self.on_prefilled: Callable[[Sequence], None] = lambda sequence: None
-        self.waiting = WaitingQueue()
+        self._adapter_turns = AdapterTurns(max_loras)
+        self.waiting = WaitingQueue(self._adapter_turns.runnable)
         self.running: dict[int, Sequence] = {}
         self.in_flight: deque[Plan] = deque()
         self._kv_cache = kv_cache
@@ -142,6 +146,7 @@ class Batcher:
             assert sequence.allocation is not None
             del self.running[sequence.id]
             self._ended.append(sequence.id)
+            self._adapter_turns.stop(sequence.request)
             self._kv_cache.free(sequence.allocation)
             sequence.id = sequence.allocation = self._making_way = None
         if state is State.WAITING:
@@ -149,6 +154,7 @@ class Batcher:
         elif state is State.RUNNING:
             sequence.id = next(self._sequence_ids)
             self.running[sequence.id] = sequence
+            self._adapter_turns.start(sequence.request, self.waiting)
 
     def _plan_running(self, plan: Plan, budget: int) -> int:
         add_id, add_count = plan.sequence_ids.append, plan.num_tokens.append

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import assert_never
 
+from tailrace.engine.scheduler.adapters import Adapters, Reply
 from tailrace.engine.scheduler.batcher import Batcher
 from tailrace.engine.scheduler.crash_isolation import CrashIsolation
 from tailrace.engine.scheduler.event_log import EventLogs
@@ -21,6 +22,7 @@ from tailrace.engine.scheduler.sequence import Request
 from tailrace.ipc import commands, event_log, plans
 from tailrace.ipc.generation import Failure
 from tailrace.ipc.kv_transfer import FromKvTransfer
+from tailrace.ipc.lora import not_loaded
 from tailrace.ipc.model import ModelInfo
 from tailrace.ipc.settings import Settings
 from tailrace.ipc.status import RequestCounts, SchedulerStatus, Totals
@@ -57,6 +59,14 @@ class Scheduler:
         self._crash_isolation = CrashIsolation()
         self._compiling: dict[int, Request] = {}  # by id
         self._unwelcomed: list[bytes] = []  # workers that wait to hear the length of the context
+        self._adapters = Adapters(self.ranks, settings.model_names)
+        self._num_launch_adapters = len(model.adapters)  # that are yet to be loaded
+        for name, folder in model.adapters.items():
+            self._adapters.run(commands.LoadAdapter(name, folder), self._on_launch_adapter)
+
+    @property
+    def has_started(self) -> bool:
+        return self._kv_cache.max_sequence_tokens > 0 and not self._num_launch_adapters
 
     @property
     def max_model_len(self) -> int:
@@ -80,7 +90,7 @@ class Scheduler:
                 self.ranks.tell_all(plan)
         for reader, events in self._event_logs.take_unsent(self._now):
             self._wires.to_peer(reader, events)  # if the worker is dead, the next one reads the whole event log
-        while self._kv_cache.max_sequence_tokens and self._unwelcomed:
+        while self._unwelcomed and self.has_started:
             self._wires.to_peer(self._unwelcomed.pop(), event_log.Welcome(self.max_model_len))
 
     def from_peer(self, peer: bytes, message: event_log.ToScheduler) -> None:
@@ -96,7 +106,7 @@ class Scheduler:
                 for request_id in message.released:
                     self._release(request_id)
             case event_log.CommandForScheduler():
-                self._wires.to_peer(peer, self._run_command(message.command))
+                self._run_command(message.command, partial(self._wires.to_peer, peer))
             case event_log.Hello():
                 self._event_logs.forget_readers()
                 self._unwelcomed.append(peer)
@@ -141,18 +151,28 @@ class Scheduler:
         blocks = self._kv_cache.block_counts
         return SchedulerStatus(counts, blocks, self.totals, len(self._event_logs), self._latencies.histograms)
 
-    def _run_command(self, command: commands.SchedulerCommand) -> commands.SchedulerResult:
+    def _run_command(self, command: commands.SchedulerCommand, reply: Reply) -> None:
         match command:
             case commands.ReadStatus():
-                return commands.StatusResult(command.id, status=self.status())
+                reply(commands.StatusResult(command.id, status=self.status()))
             case commands.ReadKvEvents():
                 cursor, changes = self._kv_cache.events_since(command.cursor)
-                return commands.KvEventsResult(command.id, cursor=cursor, changes=changes)
+                reply(commands.KvEventsResult(command.id, cursor=cursor, changes=changes))
             case commands.ResetPrefixCache():
                 self._kv_cache.reset_prefix_cache()
-                return commands.Result(command.id)
+                reply(commands.Result(command.id))
+            case commands.LoadAdapter() | commands.UnloadAdapter() | commands.ListAdapters():
+                if self.has_started:
+                    self._adapters.run(command, reply)
+                else:  # the workers would be told of only some of the launch's adapters
+                    reply(commands.Result(command.id, "the engine is still starting", 503))
             case _:
                 assert_never(command)
+
+    def _on_launch_adapter(self, result: commands.Result) -> None:
+        if result.error:
+            raise ValueError(result.error)
+        self._num_launch_adapters -= 1
 
     def _use_new_ranks(self, capacity: plans.Capacity) -> None:
         is_replacement = self._kv_cache.max_sequence_tokens > 0
@@ -175,9 +195,12 @@ class Scheduler:
         if request := self._event_logs.find(submit.request_id):
             self._event_logs.attach(request, submit, reader)
         elif not self._event_logs.was_released(submit.request_id):
-            request = self._intake.new_request(submit, self._event_logs.unsent_to(reader), self._now)
+            adapter = self._adapters.acquire(submit.adapter) if submit.adapter else None
+            request = self._intake.new_request(submit, self._event_logs.unsent_to(reader), self._now, adapter)
             self._event_logs.open(request)
-            if submit.sampling.grammar:
+            if submit.adapter and not adapter:
+                self._fail(request, Failure(404, not_loaded(submit.adapter)))
+            elif submit.sampling.grammar:
                 self._compile(request)
             else:
                 self.kv_connector.start_or_fetch(request, self._now)
@@ -222,6 +245,8 @@ class Scheduler:
     def _release(self, request_id: int) -> None:
         if request := self._event_logs.release(request_id):
             self._halt(request, "abort")
+            if request.adapter:
+                self._adapters.release(request.adapter)
             request.sequences = []  # they point back at it: without the cycle, all is freed at once
             if self._wires.on_release:
                 self._wires.on_release(list(event_log.unpacked(request.log)))

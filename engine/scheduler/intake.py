@@ -3,6 +3,7 @@
 from functools import lru_cache
 from hashlib import sha256
 
+from tailrace.engine.scheduler.adapters import Adapter
 from tailrace.engine.scheduler.kv_cache.hashes import PromptHashes, hash_blocks
 from tailrace.engine.scheduler.sequence import Request, Sequence
 from tailrace.ipc.event_log import Event, Submit
@@ -22,17 +23,19 @@ class Intake:
         self._next_seed = first_seed
         self._hash_run = lru_cache(_MAX_REMEMBERED_RUNS if shares_prefixes else 0)(hash_blocks)
 
-    def new_request(self, submit: Submit, unsent: list[Event], now: float) -> Request:
+    def new_request(self, submit: Submit, unsent: list[Event], now: float, adapter: Adapter | None = None) -> Request:
         sampling, num_choices = submit.sampling, len(submit.prompts) * submit.n
-        request = Request(submit, self._next_seed if sampling.seed is None else sampling.seed, unsent, now)
+        request = Request(submit, self._next_seed if sampling.seed is None else sampling.seed, unsent, now, adapter)
         if sampling.seed is None:
             self._next_seed += num_choices
         endings = dict.fromkeys(sampling.stop_token_ids, Finish.STOP_ID)
         endings |= dict.fromkeys(() if sampling.ignore_eos else self._eos_ids, Finish.EOS)
         # With the prefix cache off, a salt of its own still lets a request's samples share their prompt.
-        salt = sha256(ascii(submit.cache_salt if self._shares_prefixes else submit.request_id).encode()).digest()
+        scope = submit.cache_salt if self._shares_prefixes else submit.request_id
+        salt = sha256(ascii((scope, adapter.id) if adapter else scope).encode()).digest()
+        is_private = submit.cache_salt is not None or adapter is not None  # the base model would not find its blocks
         for number, prompt in enumerate(submit.prompts):
-            hashes = PromptHashes(prompt, salt, self._hash_run, is_private=submit.cache_salt is not None)
+            hashes = PromptHashes(prompt, salt, self._hash_run, is_private=is_private)
             choices = range(number * submit.n, (number + 1) * submit.n)
             samples = [Sequence(request, choice, hashes, endings, self.max_model_len) for choice in choices]
             samples[0].followers = samples[1:]

@@ -6,6 +6,7 @@ from hashlib import sha256
 
 from msgspec.structs import replace
 
+from tailrace.engine.scheduler.adapters import Adapter
 from tailrace.engine.scheduler.kv_cache.hashes import BlockHashes, PromptHashes
 from tailrace.engine.scheduler.kv_cache.manager import Allocation
 from tailrace.ipc.event_log import Event, PackedEvents, Submit, Tokens, pack_events
@@ -40,6 +41,7 @@ class Request:
     seed: int
     unsent: list[Event]  # what waits to go to its worker; all of that worker's requests share the list
     arrived_at: float = 0.0
+    adapter: Adapter | None = None
     packed: list[PackedEvents] = field(default_factory=list)  # the older part of its log, at a tenth of the size
     events: list[Event] = field(default_factory=list)  # the rest
     num_packed: int = 0  # events
@@ -180,4 +182,5 @@ class Sequence:
                 image if image.positions[-1] >= self.num_cached else replace(image, arrays={})
                 for image in self.prompt.images
             ],
+            adapter_id=self.request.adapter.id if self.request.adapter else None,
         )

@@ -6,7 +6,7 @@ the running sequences gives some up.
 """
 
 from collections import Counter, OrderedDict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from tailrace.engine.scheduler.sequence import Request, Sequence
 
@@ -21,9 +21,10 @@ def share_of(num_running: int) -> int:
 
 
 class WaitingQueue:
-    """A queue of requests, each with a queue of its own sequences."""
+    """A queue of requests, each with a queue of its own sequences. It passes over those that are not `runnable`."""
 
-    def __init__(self) -> None:
+    def __init__(self, runnable: Callable[[Iterable[Request]], Iterator[Request]]) -> None:
+        self._runnable = runnable
         self._requests: OrderedDict[Request, OrderedDict[Sequence, None]] = OrderedDict()
 
     def __len__(self) -> int:
@@ -50,9 +51,8 @@ class WaitingQueue:
 
     def first(self) -> Sequence | None:
         """A turn ends only ahead of a new prompt, so a prompt's samples start while its blocks are still cached."""
-        while self._requests:
-            request, sequences = next(iter(self._requests.items()))
-            sequence = next(iter(sequences))
+        while request := next(self._runnable(self), None):
+            sequence = next(iter(self._requests[request]))
             if request.num_turn_tokens < TOKENS_PER_TURN or not sequence.leads:
                 return sequence
             request.num_turn_tokens = 0
@@ -70,7 +70,7 @@ class WaitingQueue:
         counts, share = Counter(sequence.request for sequence in running), share_of(len(running))
         if max(counts.values(), default=0) <= share:
             return None
-        if (smaller := next((request for request in self._requests if counts[request] < share), None)) is None:
+        if (smaller := next((request for request in self._runnable(self) if counts[request] < share), None)) is None:
             return None
         self._requests.move_to_end(smaller, last=False)
         [(largest, _)] = counts.most_common(1)

@@ -32,7 +32,7 @@ async def _serve(owner: Pipe, settings: Settings) -> None:
 
         loop.add_reader(owner.fileno(), read_commands)
         if await until_started(supervisor):
-            owner.send(Launched(start.addresses.clients[0], start.model))
+            owner.send(Launched(start.addresses.clients[0], start.model, start.operator_key))
             await supervisor.ended
 
 

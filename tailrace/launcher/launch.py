@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import resource
+import secrets
 import signal
 from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager
@@ -48,6 +49,7 @@ async def launch(
             model=model,
             addresses=addresses_in(folder, ports.addresses),
             folder=folder,
+            operator_key=secrets.token_bytes(32),
             store=ports.store,
             num_local_ranks=task.num_local_ranks if task else settings.tensor_parallel_size,
         )

@@ -26,7 +26,7 @@ def main(start: control.Start, launcher: child.Launcher) -> None:
     workers: Hub[pool.FromWorker] = Hub(addresses.pool, pool.FromWorker)
     scheduler: Link[commands.SchedulerResult] = Link(addresses.logs[0], commands.SchedulerResult, start.name)
     wires = Wires(clients.send_encoded, workers.send, scheduler.send, launcher.send)
-    router = Router(settings, addresses.clients[-1].url, wires)
+    router = Router(settings, addresses.clients[-1].url, wires, start.operator_key)
     waiter = Waiter(clients, workers, scheduler, launcher.fileno())
     gc.freeze()
     launcher.ready()

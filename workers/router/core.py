@@ -50,7 +50,8 @@ class _Open:
 class Router:
     """Admits clients' requests, gives each to a worker, and forwards the workers' output to the right client."""
 
-    def __init__(self, settings: Settings, endpoint: str, wires: Wires) -> None:
+    def __init__(self, settings: Settings, endpoint: str, wires: Wires, operator_key: bytes = b"") -> None:
+        self._operator_key = operator_key
         self._settings = settings
         self._endpoint = endpoint
         self._wires = wires
@@ -84,6 +85,10 @@ class Router:
                 mailbox.post(client.HealthReply(message.id, self._health()))
             case client.StatusQuery():
                 self._send_command(peer, commands.ReadStatus(id=message.id))
+            case client.ByOperator() if message.key and secrets.compare_digest(message.key, self._operator_key):
+                self._send_command(peer, replace(message.command, id=message.id))
+            case client.ByOperator():
+                mailbox.post(commands.Result(message.id, "only the engine's operator may give this command", 403))
             case commands.Command():
                 self._send_command(peer, message)
 
@@ -98,6 +103,8 @@ class Router:
 
     def from_scheduler(self, result: commands.SchedulerResult) -> None:
         peer, client_id = self._askers.pop(result.id)
+        if isinstance(result, commands.AdaptersResult):
+            self._pool.announce(pool.Adapters(result.folders))
         if isinstance(result, commands.StatusResult):
             self._mailbox(peer).post(client.StatusReply(client_id, self._status(result.status)))
         else:

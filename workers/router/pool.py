@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from tailrace.ipc.pool import MAX_SHORT_BODY_BYTES, Assign, Cancel, Load, Output
+from tailrace.ipc.pool import MAX_SHORT_BODY_BYTES, Adapters, Assign, Cancel, Load, Output
 from tailrace.ipc.status import WorkerLoad
 from tailrace.workers.lru import LruCache
 from tailrace.workers.router.affinity import fingerprints
@@ -55,6 +55,7 @@ class Pool:
         self._owners: dict[int, _Member] = {}
         self._unplaced: dict[int, Assign] = {}
         self._never_joined: set[bytes] = set()  # workers that died first, whose `Join` may yet arrive
+        self._adapters: Adapters | None = None  # None: those of the launch, which workers know
 
     def __len__(self) -> int:
         return len(self._members)
@@ -64,9 +65,17 @@ class Pool:
             self._never_joined.remove(name)
             return
         self._members[name] = _Member(name, index, LruCache(self._tokenizer_cache_bytes))
+        if self._adapters:
+            self._send(name, self._adapters)
         waiting, self._unplaced = self._unplaced, {}
         for assign in waiting.values():
             self.place(assign)
+
+    def announce(self, adapters: Adapters) -> None:
+        """To every worker, present and future."""
+        self._adapters = adapters
+        for name in self._members:
+            self._send(name, adapters)
 
     def lose(self, name: bytes) -> list[Assign]:
         """The requests that the worker had, each to be placed again or ended."""

@@ -141,4 +141,5 @@ def _without_secrets(start: Start) -> Start:
 
     known = start.addresses
     addresses = Addresses(clients=[], pool=public(known.pool), logs=public(known.logs), plans=public(known.plans))
-    return replace(start, settings=start.settings.without_secrets(), addresses=addresses, listener=None)
+    settings = start.settings.without_secrets()
+    return replace(start, settings=settings, addresses=addresses, listener=None, operator_key=b"")

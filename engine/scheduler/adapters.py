@@ -1,0 +1,81 @@
+"""The LoRA adapters that are loaded. A name means an adapter only here, and only when a request is submitted.
+
+The request then keeps that adapter to its end, whatever becomes of the name. Each load gives a new id, which is what
+the ranks and the prefix cache know it by.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import count
+
+from tailrace.engine.scheduler.ranks import Ranks
+from tailrace.ipc import commands, plans
+from tailrace.ipc.lora import name_problem, not_loaded
+
+Reply = Callable[[commands.Result], object]
+
+
+@dataclass(eq=False, slots=True)
+class Adapter:
+    id: int
+    folder: str
+    command_id: int = 0  # of its `ReadAdapter`, which stands until it has no user
+    num_users: int = 1  # its requests, and its name
+
+
+class Adapters:
+    """Carries out the operator's commands about adapters, and has the ranks forget one when its last request ends."""
+
+    def __init__(self, ranks: Ranks, model_names: list[str]) -> None:
+        self._ranks, self._model_names = ranks, model_names
+        self._ids = count(1)
+        self._by_name: dict[str, Adapter] = {}
+        self._loading: list[str] = []  # names
+
+    def acquire(self, name: str) -> Adapter | None:
+        if adapter := self._by_name.get(name):
+            adapter.num_users += 1
+        return adapter
+
+    def release(self, adapter: Adapter) -> None:
+        adapter.num_users -= 1
+        if not adapter.num_users:
+            self._ranks.commands.revoke(adapter.command_id, undo=plans.ReadAdapter(adapter.id, None))
+
+    def run(self, command: commands.AdapterCommand, reply: Reply) -> None:
+        match command:
+            case commands.LoadAdapter():
+                self._load(command, reply)
+            case commands.UnloadAdapter() if command.name not in self._by_name:
+                reply(commands.Result(command.id, not_loaded(command.name), 404))
+            case commands.UnloadAdapter():
+                self.release(self._by_name.pop(command.name))
+                reply(self._listing(command))
+            case commands.ListAdapters():
+                reply(self._listing(command))
+
+    def _load(self, command: commands.LoadAdapter, reply: Reply) -> None:
+        name = command.name
+        problem = name_problem(name, self._model_names)
+        if not command.replaces and (name in self._by_name or name in self._loading):
+            problem = f"a LoRA adapter named {name!r} is already loaded"
+        if problem:
+            reply(commands.Result(command.id, problem))
+            return
+
+        def on_done(error: str | None) -> None:
+            self._loading.remove(name)
+            if error:
+                reply(commands.Result(command.id, f"the LoRA adapter {name!r} cannot be loaded: {error}"))
+                return
+            if replaced := self._by_name.get(name):
+                self.release(replaced)
+            self._by_name[name] = adapter
+            reply(self._listing(command))
+
+        self._loading.append(name)
+        adapter = Adapter(next(self._ids), command.folder)
+        adapter.command_id = self._ranks.commands.issue(plans.ReadAdapter(adapter.id, command.folder), on_done)
+
+    def _listing(self, command: commands.Command) -> commands.AdaptersResult:
+        return commands.AdaptersResult(command.id, folders={name: each.folder for name, each in self._by_name.items()})
