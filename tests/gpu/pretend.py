@@ -5,6 +5,7 @@ replays a graph with the tensors and scalars of its capture. Plain torch stands 
 """
 
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import fields, is_dataclass
 from functools import partial
 from types import SimpleNamespace
@@ -50,7 +51,9 @@ def _as_one_launch(twin):
     """A twin that reads a batch or a choice on the host stands in for a kernel that reads it on the device."""
 
     def launch(self, *arguments):
-        return handle_torch_function(lambda *_: twin(self, *arguments), arguments[:1], *_tensors(arguments))
+        on_the_host = copy(self)
+        on_the_host.device = torch.device("cpu")
+        return handle_torch_function(lambda *_: twin(on_the_host, *arguments), arguments[:1], *_tensors(arguments))
 
     return launch
 

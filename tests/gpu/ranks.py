@@ -6,13 +6,16 @@ import msgspec
 import pytest
 import torch
 import transformers
+from tokenizers import Tokenizer
 
+from bench import gpu_models
 from tailrace.engine.executor.kv_transfer import KvTransferWorker
 from tailrace.ipc import kv_transfer
 from tailrace.ipc.generation import Array, Grammar, Image, Prompt
 from tailrace.ipc.token_ids import pack
 from tests.engine.executor.rig import REQUESTS, Engine, tiny_model
 from tests.engine.models.rig import TINY
+from tests.gpu.families import every_family, family, logprobs, requests, use_lively_weights
 
 # The bias decides every token by far more than rounding could, and the penalty makes it depend on those before.
 BIAS = {token: 200.0 - 5 * token for token in range(3, 30)}
@@ -72,16 +75,33 @@ class RankOnAGpu:
             outputs = engine.together([(prompt, sampling | {"max_tokens": 20}) for prompt, sampling in REQUESTS])
         assert all(output.token_ids and not output.error for samples in outputs for output in samples)
 
-    def test_a_grammar_holds_while_steps_overlap(self):
-        engine = on_gpu(tiny_model())
+    def test_a_grammar_holds_while_steps_overlap(self, tmp_path):
+        gpu_models.TINY.write(tmp_path)
+        engine = on_gpu(str(tmp_path))
         with no_host_waits():
-            output = engine.generate("Hi", grammar=Grammar("regex", "(yes|no){3}"))
-        assert output.text.replace("yes", "no") == "nonono"
+            *token_ids, _ = engine.generate([300], grammar=Grammar("regex", "(yes|no){3}")).token_ids
+        assert Tokenizer.from_file(str(tmp_path / "tokenizer.json")).decode(token_ids).replace("yes", "no") == "nonono"
         assert engine.num_overlaps
 
-    @pytest.mark.parametrize("model_type", ["qwen3", "mixtral", "gpt2"])
-    def test_other_families(self, tmp_path, model_type):
-        transformers.AutoConfig.for_model(model_type, **TINY).save_pretrained(tmp_path)
+    def test_prompts_drafts_and_decoding_all_replay_graphs(self, monkeypatch):
+        engine = on_gpu(speculative="ngram", max_num_batched_tokens=200)
+        monkeypatch.setattr(engine.rank.runner, "eager_inputs", lambda *_: pytest.fail("a step ran eagerly"))
+        assert_agree(engine.together(COUNTING), on_gpu(**PLAIN).together(COUNTING))
+        assert engine.generate([5] * 20, temperature=0, logit_bias={5: 100.0}).token_ids == [5] * 24
+
+    @every_family
+    def test_a_native_family_in_graphs(self, monkeypatch, case):
+        """With chunks, a window that slides, padding beside recurrent states, and the check at start-up."""
+        use_lively_weights(monkeypatch)
+        small, work = {"max_num_batched_tokens": 16, "max_num_seqs": 3}, requests(21, 5, 1, max_tokens=4)
+        engine = on_gpu(family(case), **small)
+        with no_host_waits():
+            found = logprobs(engine.together(work))
+        expected = logprobs(on_gpu(family(case), **small, **PLAIN).together(work))
+        torch.testing.assert_close(found, expected, atol=2e-3, rtol=0)
+
+    def test_a_family_that_is_not_native(self, tmp_path):
+        transformers.AutoConfig.for_model("gpt2", **TINY).save_pretrained(tmp_path)
         outputs = []
         for settings in ({}, PLAIN):
             torch.manual_seed(0)  # for the weights that transformers makes

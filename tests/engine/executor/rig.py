@@ -22,7 +22,7 @@ from tailrace.ipc.generation import Prompt, Sampling
 from tailrace.ipc.settings import Settings
 from tailrace.ipc.token_ids import pack
 from tailrace.launcher.model import resolve_model
-from tests.servers import model_folder
+from tests.servers import SMALL, model_folder
 
 EOS = 2
 _decode = Decoder(plans.ToRank).decode
@@ -46,7 +46,8 @@ def encode(text):
 def tiny_model(vocab_size=49152, layers=2):
     """With SmolLM2's tokenizer, if it has that many tokens. Load it with random weights."""
     folder = new_folder()
-    config = json.loads(Path(model_folder(), "config.json").read_text())
+    config = {"model_type": "llama", "dtype": "bfloat16", "bos_token_id": 1, "eos_token_id": EOS, "pad_token_id": EOS}
+    config |= {"architectures": ["LlamaForCausalLM"], "rms_norm_eps": 1e-5, "rope_theta": 100_000}
     config |= {"hidden_size": 96, "intermediate_size": 128, "num_hidden_layers": layers, "vocab_size": vocab_size}
     config |= {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 16, "max_position_embeddings": 256}
     Path(folder, "config.json").write_text(json.dumps(config | {"tie_word_embeddings": False}))
@@ -56,7 +57,7 @@ def tiny_model(vocab_size=49152, layers=2):
 
 
 def start_for(model=None, index=0, folder=None, store=None, **settings):
-    settings = {"load_format": "auto" if model == model_folder() else "dummy"} | settings
+    settings = {"load_format": "auto" if SMALL.split("/")[1] in str(model) else "dummy"} | settings
     settings = Settings(model=model or tiny_model(64), **settings)
     return Start(
         role="rank",

@@ -1,5 +1,6 @@
 """Ranks as real processes, on shared memory and on gloo."""
 
+import os
 import socket
 import subprocess
 import sys
@@ -19,6 +20,8 @@ from tailrace.ipc.generation import Grammar
 from tailrace.ipc.pipe import Pipe
 from tailrace.ipc.sockets import Hub, Waiter
 from tests.engine.executor.rig import REQUESTS, Engine, Requests, new_folder, start_for, tiny_model
+from tests.gpu.collectives import check_on_ranks
+from tests.gpu.killed_rank import assert_a_stream_is_the_same_through_a_kill
 from tests.servers import free_port
 
 
@@ -72,7 +75,7 @@ class Processes(Requests):
 
 
 @contextmanager
-def ranks(size, model, store=None, **settings):
+def ranks(size, model, store=None, variables_of=None, **settings):
     folder, children, settings = new_folder(), [], {"device": "cpu", "num_threads": 1, **settings}
     address = Address(f"ipc://{folder}/plans")
     hub = Hub([address], plans.FromRank)
@@ -80,13 +83,10 @@ def ranks(size, model, store=None, **settings):
         for index in range(size):
             start = start_for(model, index, folder, store, tensor_parallel_size=size, **settings)
             ours, theirs = socket.socketpair()
+            variables = os.environ | (variables_of(index) if variables_of else {})
             with theirs:
-                children.append(
-                    (
-                        subprocess.Popen([sys.executable, "-P", "-m", "tailrace.engine.executor"], stdin=theirs),
-                        Pipe(ours),
-                    )
-                )
+                command = [sys.executable, "-P", "-m", "tailrace.engine.executor"]
+                children.append((subprocess.Popen(command, stdin=theirs, env=variables), Pipe(ours)))
             children[-1][1].send(replace(start, addresses=replace(start.addresses, plans=[address])))
         for _, pipe in children:
             while isinstance(message := pipe.wait(), Progress):
@@ -134,3 +134,11 @@ def test_a_rank_exits_when_a_collective_fails():
         engine.submit([3])
         engine.scheduler.step()
         assert survivor.wait(60) == 1
+
+
+def test_the_collectives_of_gpus_sum_in_rank_order_on_gloo(tmp_path):
+    check_on_ranks("cpu", 3, tmp_path)
+
+
+def test_the_gpus_test_of_a_killed_rank_holds_on_a_cpu(tmp_path, monkeypatch):
+    assert_a_stream_is_the_same_through_a_kill("cpu", 2, tmp_path, monkeypatch)

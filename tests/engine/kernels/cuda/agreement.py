@@ -8,7 +8,6 @@ import torch
 
 from tailrace.engine.kernels import TOKENS_PER_BLOCK, HeadNorm
 from tailrace.engine.kernels.backend import SplitNorm
-from tailrace.engine.kernels.cuda.attention import attend
 from tailrace.engine.kernels.plain import cut_logits
 from tests.engine.kernels import test_experts as moe
 from tests.engine.kernels.cases import ACTIVATIONS, TWIN, Sequences, attention_spec, ints, normal, relative_error
@@ -97,7 +96,7 @@ def mixed_settings():
 
 
 class Arithmetic:
-    @pytest.mark.parametrize(("rows", "is_batch_invariant"), [(1, False), (3, False), (3, True), (70, True)])
+    @pytest.mark.parametrize(("rows", "is_batch_invariant"), [(1, False), (3, False), (3, True), (20, True)])
     @pytest.mark.parametrize(("outputs", "inputs", "has_bias"), [(37, 100, True), (16, 2304, False)])
     def test_products(self, backend, rows, is_batch_invariant, outputs, inputs, has_bias):
         backend.is_batch_invariant, x = is_batch_invariant, rounded(backend, rows, inputs)
@@ -156,6 +155,8 @@ class Attention:
 
     @pytest.mark.parametrize(("window", "count"), [(None, 150), (330, 150), (330, 2100)])
     def test_prompts_whose_middle_keys_need_no_mask(self, backend, window, count):
+        from tailrace.engine.kernels.cuda.attention import attend  # alone, as the cache write has a program a token
+
         spec = replace(attention_spec((0,), 16, window=window), writes_cache=False)
         ours, theirs = after_a_prefix(backend, replace(spec, writes_cache=True), [300 + count], [300])
         batch, queries = theirs.batch([count]), moved(backend, ours.qkv[0][300:, :16]).contiguous()

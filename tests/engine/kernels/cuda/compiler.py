@@ -34,8 +34,8 @@ def compiling(architecture):
     )
 
     def compile_only(function, *arguments, **options):
-        kernel = run(function, *arguments, **options | {"warmup": True})
-        kernels[kernel.hash] = kernel
+        if kernel := run(function, *arguments, **options | {"warmup": True}):
+            kernels[kernel.hash] = kernel
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(triton.runtime.driver, "_active", driver)

@@ -1,20 +1,21 @@
 """The kernels in Triton's interpreter: `TRITON_INTERPRET=1 pytest` this file. Its bfloat16 is wrong, so is unused."""
 
-from pathlib import Path
-
 import pytest
 import torch
 
 from tailrace.engine.executor import startup
+from tailrace.engine.executor.kernel_check import check_kernels
+from tailrace.engine.kernels import cuda
 from tailrace.engine.kernels.cuda.backend import CudaBackend
-from tests.engine.executor.rig import Engine, tiny_model
+from tests.engine.executor.rig import Engine
 from tests.engine.kernels.cuda import interpreter
 from tests.engine.kernels.cuda.agreement import SPECS, Arithmetic, Attention, Experts, Sampling
 from tests.engine.kernels.cuda.invariance import Invariance
 from tests.engine.kernels.cuda.mla import LatentAttention
 from tests.engine.kernels.cuda.recurrent import Recurrent
-from tests.engine.models.rig import edit_config
+from tests.gpu.families import every_family, family, logprobs, requests, use_lively_weights
 
+SMALL = {"kv_cache_tokens": 256, "max_num_seqs": 2}
 CPU = torch.device("cpu")
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, at log(0) and inf - inf
 interpreter.adjust()
@@ -58,21 +59,29 @@ class TestInvariance(Invariance):
         return CudaBackend(CPU, torch.float16, is_batch_invariant=True)
 
 
-DELTA_LAYER = {"model_type": "qwen3_5_text", "architectures": None, "layer_types": ["linear_attention"]}
-DELTA_LAYER |= {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
-DELTA_LAYER |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+def on_the_kernels(case, dtype, is_batch_invariant=False, **settings):
+    """Padded as for graphs, and overlapped."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(startup, "select_backend", lambda *_: cuda.load_backend(CPU, dtype, True, is_batch_invariant))
+        engine = Engine(family(case), async_scheduling=True, enforce_eager=True, **SMALL | settings)
+    engine.rank.runner.capture_graphs(lambda run: run, 16)
+    return engine
 
 
-@pytest.mark.parametrize("keys", [{}, DELTA_LAYER], ids=["attention", "recurrent"])
-def test_a_model_on_the_kernels_padded_and_overlapped_agrees_with_plain_torch(monkeypatch, keys):
-    model, settings = tiny_model(64, layers=1), {"dtype": "float32", "backend": "plain", "enforce_eager": True}
-    edit_config(Path(model), **keys)
-    sampling = {"max_tokens": 3, "ignore_eos": True, "logprobs": 0, "temperature": 0.1, "top_k": 5}
-    expected = Engine(model, **settings).generate([3, 4, 5], **sampling)
-    monkeypatch.setattr(startup, "select_backend", lambda *_: CudaBackend(CPU, torch.float32))
-    engine = Engine(
-        model, lambda rank: rank.runner.capture_graphs(lambda run: run, 2), async_scheduling=True, **settings
+@every_family
+def test_a_native_family_agrees_with_plain_torch(monkeypatch, case):
+    use_lively_weights(monkeypatch)
+    work = requests(12, 3, max_tokens=2)  # past the windows and the chunks, with a token of padding
+    expected = logprobs(Engine(family(case), backend="plain", dtype="float32", **SMALL).together(work))
+    torch.testing.assert_close(
+        logprobs(on_the_kernels(case, torch.float32).together(work)), expected, atol=2e-4, rtol=0
     )
-    found = engine.generate([3, 4, 5], **sampling)
-    assert found.token_ids == expected.token_ids
-    assert [each.logprob for each in found.logprobs] == pytest.approx([each.logprob for each in expected.logprobs])
+
+
+@pytest.mark.parametrize("case", ["qwen3.5 moe", "deepseek"])
+def test_a_family_passes_the_check_at_start_up_and_has_the_same_bits_alone_and_in_chunks(monkeypatch, case):
+    use_lively_weights(monkeypatch)
+    engine, work = on_the_kernels(case, torch.float16, True, max_num_batched_tokens=4), requests(1, 4, max_tokens=1)
+    with torch.inference_mode():
+        check_kernels(engine.rank.runner.model, 2, 1, 16)
+    assert torch.equal(logprobs(engine.together(work)), logprobs(engine.alone(work)))

@@ -22,7 +22,27 @@ def _sort(x, descending):
     return tl.tensor(interpreter.TensorHandle(ascending[::-1] if descending else ascending, x.dtype), x.type)
 
 
+def _remember_types():
+    """Much of the interpreter's time goes to building and checking the same few types of blocks."""
+    build_type, build_tensor, types, fields = tl.block_type.__init__, tl.tensor.__init__, {}, {}
+
+    def block_type(self, element, shape):
+        if (key := (element.name, *map(int, shape))) not in types:
+            build_type(self, element, shape)
+            types[key] = vars(self)
+        self.__dict__ = types[key]
+
+    def tensor(self, handle, kind):
+        if kind.name not in fields:
+            build_tensor(self, None, kind)
+            fields[kind.name] = dict(vars(self))
+        vars(self).update(fields[kind.name], handle=handle)
+
+    tl.block_type.__init__, tl.tensor.__init__ = block_type, tensor
+
+
 def adjust():
+    _remember_types()
     patch, patched, builder = interpreter._patch_lang, set(), interpreter.interpreter_builder
 
     def patch_once(function):
