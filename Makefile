@@ -20,7 +20,7 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 gpu: .venv/installed-dev
-	$(BIN)/python -m bench.gpu
+	$(BIN)/python -m bench.gpu $(ARGS)
 
 install: .venv/installed
 

@@ -45,18 +45,18 @@ def cut(config: Config, layers: int) -> Config:
     return config | kinds | {"num_hidden_layers": layers, "vocab_size": vocabulary}
 
 
-def _full_every(period: int, other: str, layers: int) -> list[str]:
+def full_every(period: int, other: str, layers: int) -> list[str]:
     return [other if (index + 1) % period else "full_attention" for index in range(layers)]
 
 
 # fmt: off
 SHAPES = {
     "qwen3_5": decoder(  # Qwen3.5-0.8B
-        "qwen3_5_text", 24, 1024, 3584, 248320, 8, 2, 256, layer_types=_full_every(4, "linear_attention", 24),
+        "qwen3_5_text", 24, 1024, 3584, 248320, 8, 2, 256, layer_types=full_every(4, "linear_attention", 24),
         linear_num_key_heads=16, linear_num_value_heads=16, linear_key_head_dim=128, linear_value_head_dim=128,
     ),
     "gemma3": decoder(  # Gemma 3 1B
-        "gemma3_text", 26, 1152, 6912, 262144, 4, 1, 256, layer_types=_full_every(6, "sliding_attention", 26),
+        "gemma3_text", 26, 1152, 6912, 262144, 4, 1, 256, layer_types=full_every(6, "sliding_attention", 26),
         sliding_window=512,
     ),
     "qwen3_moe": cut(decoder(  # Qwen3-30B-A3B
