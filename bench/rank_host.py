@@ -1,7 +1,8 @@
 """A rank's host time for a decode step, with a model that costs nothing: `python -m bench.rank_host`.
 
-On a GPU this is the time in which the device could stand idle. The forward pass and the draw return ready tensors.
-The penalties' arithmetic on the logits is the device's work too, so it is timed apart.
+A step goes as on a GPU: from the plan's bytes, through a graph's buffers, overlapped with the step before, to the
+result's bytes. The forward pass and the draw return ready tensors. The penalties' arithmetic on the logits is the
+device's work too, so it is timed apart.
 """
 
 import gc
@@ -25,10 +26,15 @@ from tailrace.engine.executor.input_batch import InputBatch
 from tailrace.engine.executor.model_runner import ModelRunner
 from tailrace.engine.executor.sampling import penalties
 from tailrace.engine.executor.sampling.sampler import Sampler
+from tailrace.engine.kernels import TOKENS_PER_BLOCK, LayerCache
+from tailrace.engine.kernels.plain import PlainCache
+from tailrace.ipc.cache_spec import Full, Window
+from tailrace.ipc.codec import Decoder, encode
 from tailrace.ipc.generation import Sampling
 from tailrace.ipc.plans import Capacity, NewSequence, Plan, blocks_for
+from tailrace.ipc.token_ids import pack
 
-VOCAB_SIZE, MAX_MODEL_LEN, NUM_STEPS = 32_000, 131_072, 64
+VOCAB_SIZE, MAX_MODEL_LEN, WINDOW, NUM_STEPS = 32_000, 131_072, 1024, 64
 PENALTIES = Sampling(repetition_penalty=1.1, frequency_penalty=0.1)
 
 
@@ -39,6 +45,8 @@ class Load:
     sampling: Sampling
     longest: int = 512  # one sequence's context; the others have about 512 tokens
     turnover: bool = False  # in each step the oldest sequence ends and another starts
+    num_groups: int = 1  # of layers; all but the first have a window
+    has_states: bool = False
 
 
 LOADS = [
@@ -50,18 +58,28 @@ LOADS = [
     Load("256, penalties", 256, PENALTIES),
     Load("256, penalties, one context of 128,000", 256, PENALTIES, 128_000),
     Load("256, one replaced in each step", 256, Sampling(), turnover=True),
+    Load("256, recurrent state", 256, Sampling(), has_states=True),
+    Load("256, six groups of layers", 256, Sampling(), num_groups=6),
+    Load("256, six groups, penalties, one context of 128,000", 256, PENALTIES, 128_000, num_groups=6),
 ]
 
 
 class FreeModel:
     """Stands in for both the model and the back end."""
 
-    device, vocab_size = torch.device("cpu"), VOCAB_SIZE
+    device, vocab_size, tower, short_context = torch.device("cpu"), VOCAB_SIZE, None, None
 
-    def __init__(self, num_rows: int) -> None:
-        self.backend, self.group, self.cache_specs = self, SingleRank(), ()
+    def __init__(self, num_rows: int, num_groups: int) -> None:
+        self.backend, self.group = self, SingleRank()
+        self.cache_specs = [Full(((0, 1),), 1), *[Window(((0, 1),), 1, WINDOW)] * (num_groups - 1)]
         self._hidden, self._logits = torch.zeros(num_rows, 1), torch.zeros(num_rows, VOCAB_SIZE)
         self._draws = iter(torch.randint(VOCAB_SIZE, (NUM_STEPS + 1, num_rows)).unbind())
+
+    def layer_bytes_per_token(self, *_: object) -> int:
+        return 1
+
+    def new_cache(self, *_: object) -> LayerCache:
+        return PlainCache(*torch.zeros(2, 1, 1, TOKENS_PER_BLOCK, 1))
 
     def forward(self, *_: object) -> Tensor:
         return self._hidden
@@ -75,12 +93,12 @@ class FreeModel:
         return next(self._draws)
 
 
-def new_executor(num_sequences: int) -> Executor:
-    free: Any = FreeModel(num_sequences)
-    runner = ModelRunner(
-        free, InputBatch(num_sequences, MAX_MODEL_LEN), Capacity(num_blocks=0, max_num_batched_tokens=0)
-    )
-    return Executor(runner, Sampler(free, num_sequences, VOCAB_SIZE, []))
+def new_executor(load: Load) -> Executor:
+    free: Any = FreeModel(load.num_sequences, load.num_groups)
+    capacity = Capacity(num_blocks=0, windows=(None, *[WINDOW] * (load.num_groups - 1)), max_num_batched_tokens=0)
+    runner = ModelRunner(free, InputBatch(load.num_sequences, MAX_MODEL_LEN, load.num_groups), capacity)
+    runner.capture_graphs(lambda run: run, load.num_sequences)
+    return Executor(runner, Sampler(free, load.num_sequences, VOCAB_SIZE, []))
 
 
 def plans(load: Load) -> Iterator[Plan]:
@@ -94,31 +112,35 @@ def plans(load: Load) -> Iterator[Plan]:
         for index in lengths:
             lengths[index] += 1
             if blocks_for(lengths[index]) > blocks_for(lengths[index] - 1):
-                plan.new_blocks.append((index, 0, [0]))
+                plan.new_blocks += [(index, group, [0]) for group in range(load.num_groups)]
         while len(lengths) < load.num_sequences:
             index = next(ids)
             length = lengths[index] = 512 + index % 16 if index else load.longest
-            plan.new_blocks.append((index, 0, [0] * blocks_for(length)))
+            plan.new_blocks += [(index, group, [0] * blocks_for(length)) for group in range(load.num_groups)]
             new = NewSequence(
                 sequence_id=index,
                 request_id=index,
                 choice=0,
                 sample=0,
                 seed=index,
-                token_ids=random.integers(VOCAB_SIZE, size=length).tolist(),
+                token_ids=pack(random.integers(VOCAB_SIZE, size=length).tolist()),
                 num_prompt_tokens=length,
                 num_cached_tokens=length - 1,
                 sampling=load.sampling,
             )
             plan.started.append(new)
         plan.sequence_ids = list(lengths)
+        if load.has_states:
+            plan.state_sources = list(range(1, 1 + len(lengths)))
+            plan.state_targets = [(row, length, 1 + row) for row, length in enumerate(lengths.values())]
         yield plan
 
 
 @torch.inference_mode()
 def measure(load: Load) -> tuple[float, float]:
     """The median step's microseconds on the host, and in the penalties' arithmetic."""
-    executor, penalize_rows = new_executor(load.num_sequences), penalties.penalize_rows
+    executor, penalize_rows = new_executor(load), penalties.penalize_rows
+    decode_plan, running = Decoder(Plan).decode, None
     host: list[float] = []
     device: list[float] = []
 
@@ -128,10 +150,13 @@ def measure(load: Load) -> tuple[float, float]:
         device[-1] += time.perf_counter() - began
 
     with patch.object(penalties, "penalize_rows", timed):
-        for plan in list(plans(load)):
+        for frame in list(map(encode, plans(load))):
             device.append(0)
             began = time.perf_counter()
-            executor.run(plan)
+            launched = executor.launch(decode_plan(frame))
+            if running:
+                encode(executor.collect(running))
+            running = executor.sample(launched)
             host.append(time.perf_counter() - began - device[-1])
     return 1e6 * median(host[1:]), 1e6 * median(device[1:])
 
