@@ -2,7 +2,7 @@
 
 A step goes as on a GPU: from the plan's bytes, through a graph's buffers, overlapped with the step before, to the
 result's bytes. The forward pass and the draw return ready tensors. The penalties' arithmetic on the logits is the
-device's work too, so it is timed apart.
+device's work too, so its torch calls are all made, but on a single entry.
 """
 
 import gc
@@ -137,36 +137,27 @@ def plans(load: Load) -> Iterator[Plan]:
 
 
 @torch.inference_mode()
-def measure(load: Load) -> tuple[float, float]:
-    """The median step's microseconds on the host, and in the penalties' arithmetic."""
+def measure(load: Load) -> float:
+    """The median step's microseconds."""
     executor, penalize_rows = new_executor(load), penalties.penalize_rows
-    decode_plan, running = Decoder(Plan).decode, None
-    host: list[float] = []
-    device: list[float] = []
-
-    def timed(*arguments: Any) -> None:
-        began = time.perf_counter()
-        penalize_rows(*arguments)
-        device[-1] += time.perf_counter() - began
-
-    with patch.object(penalties, "penalize_rows", timed):
+    decode_plan, running, seconds = Decoder(Plan).decode, None, []
+    one_entry = torch.zeros(1, 1), torch.tensor([[0.0, 0, 1, 0]]), torch.tensor([[1], [0]]), 1
+    with patch.object(penalties, "penalize_rows", lambda *_: penalize_rows(*one_entry)):
         for frame in list(map(encode, plans(load))):
-            device.append(0)
             began = time.perf_counter()
             launched = executor.launch(decode_plan(frame))
             if running:
                 encode(executor.collect(running))
             running = executor.sample(launched)
-            host.append(time.perf_counter() - began - device[-1])
-    return 1e6 * median(host[1:]), 1e6 * median(device[1:])
+            seconds.append(time.perf_counter() - began)
+    return 1e6 * median(seconds[1:])
 
 
 def decode(num_runs: int) -> Iterator[str]:
     torch.set_num_threads(1)
     gc.freeze()  # as a rank does
-    runs = {load.name: [measure(load) for _ in range(num_runs)] for load in LOADS}
-    lines = ([name, *map(spread, zip(*each, strict=True))] for name, each in runs.items())
-    yield table(["Sequences", "Host, µs a step", "Penalties' arithmetic, µs"], lines)
+    rows = [[load.name, spread([measure(load) for _ in range(num_runs)])] for load in LOADS]
+    yield table(["Sequences", "Host, µs a step"], rows)
 
 
 if __name__ == "__main__":
