@@ -1,6 +1,6 @@
 """Messages to and from the scheduler, which keeps each request's event log.
 
-A log holds one `Started`, then `Tokens` until every choice has finished; or `Failed`, at any point.
+A log holds one `Started`, then `Tokens` or `Pooled` until every choice has finished; or `Failed`, at any point.
 Every worker that a request is given to reads the same events in the same order.
 """
 
@@ -32,6 +32,13 @@ class Tokens(_Event, tag=1):
     prompt_logprobs: list[Logprob] | None = None  # likewise; from the prompt's second token on
 
 
+class Pooled(_Event, tag=3):
+    """All that a model which pools gives one prompt: a vector or a score, as little-endian float32."""
+
+    choice: int
+    data: bytes
+
+
 class Failed(_Event, tag=2):
     failure: Failure
 
@@ -43,7 +50,7 @@ class PackedEvents(_Event, tag=100):
     data: bytes
 
 
-Event = Started | Tokens | Failed | PackedEvents
+Event = Started | Tokens | Pooled | Failed | PackedEvents
 _decode_events = Decoder[list[Event]](list[Event]).decode
 
 

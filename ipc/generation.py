@@ -5,6 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from tailrace.ipc.pooling import Segments
 from tailrace.ipc.token_ids import TokenIds
 
 
@@ -71,6 +72,9 @@ class Image(Struct, frozen=True):
 class Prompt(Struct, frozen=True, omit_defaults=True):
     token_ids: TokenIds
     images: list[Image] = []
+    # Only for a model that pools. A whole prompt is computed in one step, and has nothing to do with the prefix cache.
+    is_whole: bool = False
+    segments: Segments | None = None
 
 
 class Logprob(Struct, frozen=True, array_like=True, gc=False):

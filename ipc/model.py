@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from tailrace.ipc.pooling import Pooling
+
 
 class ModelInfo(Struct, frozen=True, kw_only=True):
     folder: str
@@ -12,4 +14,5 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     vocab_size: int
     max_model_len: int  # prompt and output together; the ranks lower it when their cache is smaller
     eos_token_ids: list[int]
+    pooling: Pooling | None = None  # None: the model generates
     sampling_defaults: dict[str, float | int] = {}  # from generation_config.json, under the names of `Sampling`

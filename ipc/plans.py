@@ -12,6 +12,7 @@ from msgspec import Struct
 from tailrace.ipc import kv_transfer
 from tailrace.ipc.commands import Command, Result
 from tailrace.ipc.generation import Grammar, Image, Logprob, Sampling
+from tailrace.ipc.pooling import Segments
 from tailrace.ipc.settings import TOKENS_PER_BLOCK
 from tailrace.ipc.token_ids import TokenIds
 
@@ -27,7 +28,7 @@ class Capacity(Struct, frozen=True, kw_only=True):
     windows: tuple[int | None, ...] = (None,)  # by group of layers, the widest first; None: it keeps every block
     num_states: int = 0  # slots for recurrent state, besides slot 0; none if no layer has one, or else at least 2
     max_num_batched_tokens: int
-    max_stretch: int = 0  # tokens by which a step may exceed that, to hold all of an image that attends both ways
+    max_stretch: int = 0  # tokens by which a step may exceed that, to hold all of an image or a prompt that is whole
     steps_in_flight: int = 1
     max_drafts: int = 0  # slots to reserve for each decoding sequence
     drafts_need_grammar: bool = False  # and only for those with a grammar
@@ -79,6 +80,7 @@ class NewSequence(Struct, kw_only=True):
     sampling: Sampling
     scores_prompt: bool = False  # report `sampling.prompt_logprobs`; then the prefix cache is not read
     images: list[Image] = []
+    segments: Segments | None = None
     adapter_id: int | None = None  # the running sequences have at most --max-loras different ones
 
 
@@ -131,6 +133,7 @@ class StepResult(_Message):
     errors: dict[int, str] = {}  # the row's request fails with this message
     num_drafts: int = 0
     num_accepted_drafts: int = 0
+    pooled: dict[int, bytes] = {}  # if the model pools, this takes the place of a row's tokens, and ends its sequence
 
 
 class CompileGrammar(Command):

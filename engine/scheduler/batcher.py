@@ -14,7 +14,7 @@ from tailrace.engine.scheduler.kv_cache.manager import KvCacheManager
 from tailrace.engine.scheduler.latencies import Latencies
 from tailrace.engine.scheduler.sequence import Request, Sequence, State
 from tailrace.engine.scheduler.waiting import WaitingQueue
-from tailrace.ipc.event_log import Tokens
+from tailrace.ipc.event_log import Pooled, Tokens
 from tailrace.ipc.generation import Finish
 from tailrace.ipc.plans import Capacity, Plan, StepResult
 from tailrace.ipc.status import Totals
@@ -122,9 +122,11 @@ class Batcher:
             else:  # a chunk of a prefill, short of its end
                 sequence.num_cached = min(sequence.num_cached + num_run, sequence.num_tokens - 1)
             assert sequence.allocation is not None
-            if sequence.num_cached >= sequence.allocation.commit_at:
+            if sequence.num_cached >= sequence.allocation.commit_at and not sequence.prompt.is_whole:
                 self._kv_cache.commit(sequence.allocation, sequence.num_cached)
             if not sampled:
+                if row in result.pooled:
+                    self._finish_pooled(sequence, result.pooled[row])
                 continue
             if logprobs and row in logprobs:
                 event.logprobs = logprobs[row][: len(event.token_ids)]
@@ -221,7 +223,8 @@ class Batcher:
         """Only with room for every token that it has, so that a long prefill is not begun just to be preempted."""
         scores_prompt = sequence.leads and sequence.request.submit.sampling.prompt_logprobs is not None
         sequence.choose_frequencies(self._capacity.short_context)
-        allocation = self._kv_cache.allocate(sequence.hashes, sequence.num_tokens, reuses_prefix=not scores_prompt)
+        reuses_prefix = not (scores_prompt or sequence.prompt.is_whole)
+        allocation = self._kv_cache.allocate(sequence.hashes, sequence.num_tokens, reuses_prefix=reuses_prefix)
         if allocation is None:
             return False
         self._move(sequence, State.RUNNING)
@@ -252,6 +255,12 @@ class Batcher:
                 assert sequence.allocation is not None
                 plan.num_drafts[row] = self._kv_cache.plan_draft_states(sequence.allocation, row, num_drafts, plan)
                 sequence.num_in_flight += plan.num_drafts[row]
+
+    def _finish_pooled(self, sequence: Sequence, data: bytes) -> None:
+        self._totals.prompt_tokens += sequence.num_tokens
+        self._totals.cached_tokens += sequence.num_prompt_hits or 0
+        sequence.request.append(Pooled(sequence.request_id, sequence.choice, data))
+        self.finish(sequence, "stop")
 
     def _finish_prefill(self, leader: Sequence, event: Tokens) -> None:
         """The prompt is in the prefix cache by the next plan, which is how its other samples come to share it."""

@@ -158,7 +158,9 @@ class Sequence:
                 break
 
     def chunk_end(self, end: int) -> int:
-        """`end`, unless a step that ended there would cut an image that attends both ways: then that image's end."""
+        """`end`, unless a step that ended there would cut a whole prompt or image: then the end of that."""
+        if self.prompt.is_whole:
+            return self.num_tokens
         for image in self.prompt.images:
             if image.attends_both_ways and image.positions[0] < end <= image.positions[-1]:
                 return image.positions[-1] + 1
@@ -177,6 +179,7 @@ class Sequence:
             num_prompt_tokens=len(self.prompt.token_ids),
             num_cached_tokens=self.num_cached,
             sampling=submit.sampling,
+            segments=self.prompt.segments,
             scores_prompt=self.prompt_logprobs is not None,
             images=[
                 image if image.positions[-1] >= self.num_cached else replace(image, arrays={})
