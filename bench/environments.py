@@ -64,8 +64,9 @@ VLLM = Environment(
     "pybase64 python-json-logger pyzmq requests uvloop",
     bare_packages="vllm==0.35.0 xgrammar==0.2.9 apache-tvm-ffi==0.1.11",
 )
+SENTENCE_TRANSFORMERS = Environment("sentence-transformers", "transformers==5.27.1 sentence-transformers==6.3.0")
 
 if __name__ == "__main__":
-    known = {environment.name: environment for environment in (TRANSFORMERS, OPENVINO, VLLM)}
+    known = {environment.name: environment for environment in (TRANSFORMERS, OPENVINO, VLLM, SENTENCE_TRANSFORMERS)}
     for name in sys.argv[1:] or known:
         known[name].program("python")

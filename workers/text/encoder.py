@@ -13,13 +13,13 @@ from tailrace.workers.lru import LruCache
 from tailrace.workers.preparing import Place, pause, require
 from tailrace.workers.text.control_tokens import ControlTokens
 from tailrace.workers.text.cuts import SLICE_CHARACTERS, Cuts
+from tailrace.workers.text.framing import Frame
 
 # By a digest of the salt, whether the text is a masked chat, and the text itself: a hit is never a mere collision.
 PieceCache = LruCache[tuple[bytes, bool, str], TokenIds]
 MIN_CACHED_CHARACTERS = 1024  # of a whole prompt; shorter ones would only push conversations out
 _MAX_SLICE_CHARACTERS = 8 * SLICE_CHARACTERS
 _ENTRY_OVERHEAD_BYTES = 320
-_PLACEHOLDER_ID = 2**31 - 1
 
 
 def check_unicode(text: str) -> None:
@@ -38,11 +38,7 @@ class PromptEncoder:
         self._controls = controls
         self._cuts = Cuts(backend, controls)
         self._control_ids = frozenset(controls.ids.values()) - {unknown_id}  # any odd character may give that one
-        placeholder = backend.encode("", add_special_tokens=False)
-        placeholder.pad(1, pad_id=_PLACEHOLDER_ID)
-        wrapped = backend.post_process(placeholder).ids
-        at = wrapped.index(_PLACEHOLDER_ID)
-        self._opening, self._closing = pack(wrapped[:at]), pack(wrapped[at + 1 :])  # BOS and EOS, as a rule
+        self.frame = Frame.of(backend)
 
     def encode(
         self, text: str, add_special_tokens: bool, cache: PieceCache, cache_salt: str | None, is_masked: bool
@@ -61,7 +57,7 @@ class PromptEncoder:
                     ids = self._encode_piece(piece, is_masked)
                     cache.put(key, ids, sys.getsizeof(piece) + sys.getsizeof(ids) + _ENTRY_OVERHEAD_BYTES)
                 token_ids += ids
-        return self._opening + token_ids + self._closing if add_special_tokens else token_ids
+        return self.frame.opening + token_ids + self.frame.closing if add_special_tokens else token_ids
 
     def _encode_piece(self, piece: str, is_masked: bool) -> TokenIds:
         text = self._controls.unmask(piece) if is_masked else piece

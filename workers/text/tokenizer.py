@@ -14,6 +14,7 @@ from tailrace.ipc.checkpoint import find_files, read_json
 from tailrace.workers.preparing import Place, require
 from tailrace.workers.text.control_tokens import ControlTokens
 from tailrace.workers.text.encoder import PromptEncoder, check_unicode, encode_slice
+from tailrace.workers.text.framing import PairFrame
 from tailrace.workers.text.jinja import find_templates, render
 from tailrace.workers.text.pieces import piece_reader
 
@@ -42,20 +43,20 @@ class Tokenizer:
         self.chat_template: str | None = self._templates.get("default")
 
         if loaded := _load_without_transformers(folder, config):
-            self._backend, self._named_tokens = loaded
+            self._backend, self.named_tokens = loaded
         else:
-            self._backend, self._named_tokens = self._load_through_transformers()
+            self._backend, self.named_tokens = self._load_through_transformers()
         self._backend.no_truncation()
         self._backend.no_padding()
 
         added = self._backend.get_added_tokens_decoder()
         self.special_ids: frozenset[int] = frozenset(token_id for token_id, token in added.items() if token.special)
         self.vocab_size: int = max(self._backend.get_vocab_size(False), max(added, default=-1) + 1)
-        self.eos_token_id = self.token_id(self._named_tokens.get("eos_token", ""))
+        self.eos_token_id = self.token_id(self.named_tokens.get("eos_token", ""))
 
         self.controls = ControlTokens(added, self._templates.values())
         self.prompts = PromptEncoder(
-            self._backend, self.controls, self.token_id(self._named_tokens.get("unk_token", ""))
+            self._backend, self.controls, self.token_id(self.named_tokens.get("unk_token", ""))
         )
 
         self._read_piece = piece_reader(self._backend.decoder)
@@ -111,13 +112,17 @@ class Tokenizer:
             raise ValueError("the model has no chat template: give one with --chat-template, or send a plain prompt")
         if continue_final_message and add_generation_prompt:
             raise ValueError("continue_final_message needs add_generation_prompt to be false")
-        variables = {"documents": None, **self._named_tokens, **template_kwargs}
+        variables = {"documents": None, **self.named_tokens, **template_kwargs}
         variables |= {"tools": tools, "add_generation_prompt": add_generation_prompt}
         return render(source, messages, variables, continue_final_message)
 
     def template_for(self, with_tools: bool) -> str | None:
         """Some models keep a second template for conversations that offer tools."""
         return self._templates.get("tool_use", self.chat_template) if with_tools else self.chat_template
+
+    @cached_property
+    def pair_frame(self) -> PairFrame:
+        return PairFrame.of(self._backend)
 
     @cached_property
     def huggingface(self) -> Any:
@@ -147,7 +152,8 @@ def _load_without_transformers(folder: str, config: dict[str, Any]) -> tuple[Any
     model_type = read_json(folder, "config.json").get("model_type")
     class_name = (config.get("tokenizer_class") or f"{str(model_type).upper()}Tokenizer").removesuffix("Fast")
     as_gpt2 = class_name == "GPT2Tokenizer" and model_type in _SPLIT_AS_GPT2
-    if not path.is_file() or "auto_map" in config or not (as_gpt2 or class_name in _AS_IN_THE_FILE):
+    as_bert = class_name == "BertTokenizer"
+    if not path.is_file() or "auto_map" in config or not (as_gpt2 or as_bert or class_name in _AS_IN_THE_FILE):
         return None
 
     try:
@@ -158,6 +164,10 @@ def _load_without_transformers(folder: str, config: dict[str, Any]) -> tuple[Any
         backend.normalizer = None
         backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(bool(config.get("add_prefix_space")))
         config = dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>") | config
+    if as_bert:
+        config = {f"{name}_token": f"[{name.upper()}]" for name in ("unk", "sep", "pad", "cls", "mask")} | config
+        if not _is_berts(backend, config):
+            return None
     extra = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
     named = {name: config[name] for name in _NAMED_TOKENS if config.get(name)}
     named |= extra if isinstance(extra, dict) else {}
@@ -170,6 +180,20 @@ def _load_without_transformers(folder: str, config: dict[str, Any]) -> tuple[Any
         return None
     backend.encode_special_tokens = bool(config.get("split_special_tokens"))
     return backend, named
+
+
+def _is_berts(backend: Any, config: dict[str, Any]) -> bool:
+    """Whether the file has what BertTokenizer would build from this config. Nearly all do."""
+    normalizer = tokenizers.normalizers.BertNormalizer(
+        True, config.get("tokenize_chinese_chars", True), config.get("strip_accents"), config.get("do_lower_case", True)
+    )
+    built = normalizer, tokenizers.pre_tokenizers.BertPreTokenizer(), tokenizers.decoders.WordPiece()
+    found = backend.normalizer, backend.pre_tokenizer, backend.decoder
+    cls, sep = (backend.token_to_id(_content(config[name])) for name in ("cls_token", "sep_token"))
+    backend.no_padding()
+    pair = backend.encode("", "")
+    is_framed = (pair.ids, pair.type_ids) == ([cls, sep, sep], [0, 0, 1])
+    return list(map(repr, found)) == list(map(repr, built)) and is_framed
 
 
 def _content(token: str | dict[str, str]) -> str:
