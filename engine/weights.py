@@ -27,8 +27,8 @@ class Weights(ABC):
         raise ValueError(f"the checkpoint has no tensor {name}")
 
     @abstractmethod
-    def read(self, name: str, *shape: int, dtypes: tuple[torch.dtype, ...] = FLOATS) -> Tensor:
-        """The whole tensor, which must have this shape and one of `dtypes`. Slice it, and copy what is to be kept."""
+    def read(self, name: str, *shape: int) -> Tensor:
+        """The whole tensor, which must be floats of this shape. Slice it, and copy what is to be kept."""
 
 
 class Checkpoint(Weights):
@@ -49,10 +49,10 @@ class Checkpoint(Weights):
             tensor: Tensor = file.get_tensor(name)
         return tensor
 
-    def read(self, name: str, *shape: int, dtypes: tuple[torch.dtype, ...] = FLOATS) -> Tensor:
+    def read(self, name: str, *shape: int) -> Tensor:
         tensor = self.view(name)
-        if tensor.dtype not in dtypes:
-            raise ValueError(f"tensor {name} is {tensor.dtype}: quantized checkpoints are not supported")
+        if tensor.dtype not in FLOATS:
+            raise ValueError(f"tensor {name} is {tensor.dtype}, and no quantization config accounts for that")
         if tensor.shape != shape:
             raise ValueError(f"tensor {name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}")
         self.unread.discard(name)
@@ -67,11 +67,26 @@ class RandomWeights(Weights):
         self.dtype = dtype
         self.names, self.unread = (), set()
 
-    def read(self, name: str, *shape: int, dtypes: tuple[torch.dtype, ...] = FLOATS) -> Tensor:
+    def read(self, name: str, *shape: int) -> Tensor:
         tensor = torch.empty(shape, dtype=self.dtype, device=self._generator.device)
         if len(shape) == 1 and name.endswith("weight"):  # a norm
             return tensor.fill_(1)
-        return tensor.uniform_(-0.03, 0.03, generator=self._generator.manual_seed(zlib.crc32(name.encode())))
+        return tensor.uniform_(-0.03, 0.03, generator=self._seeded(name))
+
+    def codes(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, fill: int | None) -> Tensor:
+        """A tensor of a quantized matrix: `fill` throughout, or random codes."""
+        device = self._generator.device
+        if fill is not None:
+            return torch.tensor(fill, device=device).to(dtype).expand(shape)
+        *rows, width = shape
+        noise = torch.empty(*rows, width * dtype.itemsize, dtype=torch.uint8, device=device)
+        noise.random_(generator=self._seeded(name))
+        if dtype.is_floating_point:
+            noise &= 0b1011_1111  # an FP8 code with all bits set is NaN
+        return noise.view(dtype)
+
+    def _seeded(self, name: str) -> torch.Generator:
+        return self._generator.manual_seed(zlib.crc32(name.encode()))
 
 
 @contextmanager

@@ -17,6 +17,8 @@ TEXT_FILES = (
     *("*tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab*", "merges.txt", "*.model", "*.tiktoken"),
     *("chat_template*", "*.jinja"),
 )
+# Where older tools put what is now `quantization_config` of config.json, and the method that each file implies.
+QUANTIZATION_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 
 def read_json(folder: str | Path, name: str) -> dict[str, Any]:
@@ -35,6 +37,22 @@ def text_config(config: dict[str, Any]) -> dict[str, Any]:
     if config.get("eos_token_id") is not None:  # only Gemma's outer list has the token that ends a turn
         merged["eos_token_id"] = config["eos_token_id"]
     return merged
+
+
+def quantization_config(folder: str | Path) -> dict[str, Any]:
+    """Empty if the weights are floats. Otherwise it has a `quant_method`, even if its writer gave none."""
+    config = text_config(read_config(folder))
+    for key in ("quantization_config", "compression_config", "quantization"):
+        if settings := config.get(key):
+            if not isinstance(settings, dict):
+                raise ValueError(f"config.json: {key} is {settings!r}, not an object")
+            is_modelopt = "quant_algo" in settings or "quantization" in settings
+            method = settings.get("quant_method") or ("modelopt" if is_modelopt else f"an unnamed method ({key})")
+            return settings | {"quant_method": str(method).lower()}
+    for name, method in QUANTIZATION_FILES.items():
+        if settings := read_json(folder, name):
+            return settings | {"quant_method": str(settings.get("quant_method") or method).lower()}
+    return {}
 
 
 def image_processor_config(folder: str | Path) -> dict[str, Any]:

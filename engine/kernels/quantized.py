@@ -4,6 +4,7 @@ Each tensor but `order` has a row for each output, so outputs can be cut, reorde
 any strides and device, and may be views of a file: a back end copies what it keeps.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, fields, replace
@@ -52,7 +53,27 @@ class QuantizedWeight(ABC):
         return len(self.codes)
 
     def __getitem__(self, outputs: slice | list[int] | Tensor) -> Self:
-        return replace(self, **{name: tensor[outputs] for name, tensor in self.by_output.items()})  # type: ignore[arg-type]
+        return self.with_tensors({name: tensor[outputs] for name, tensor in self.by_output.items()})
+
+    def with_tensors(self, by_field: dict[str, Tensor]) -> Self:
+        return replace(self, **by_field)  # type: ignore[arg-type]
+
+    @property
+    def column_multiple(self) -> int:
+        """`take_columns` cuts only at multiples of this: between groups or, if there is just one, between bytes."""
+        return self.group_size if self.group_size < self.columns else self.columns // self.codes.shape[1]
+
+    def take_columns(self, columns: range) -> Self:
+        """Without an `order`, they become all of its inputs."""
+        cut, per_byte = {}, self.columns // self.codes.shape[1]
+        for name, tensor in self.by_output.items():
+            if tensor.ndim == 2:
+                width = per_byte if name == "codes" else self.group_size
+                cut[name] = tensor[:, columns.start // width : math.ceil(columns.stop / width)]
+        weight = replace(self.with_tensors(cut), group_size=min(self.group_size, len(columns)))
+        if self.order is None:
+            return replace(weight, inputs=len(columns))
+        return replace(weight, order=self.order[columns.start : columns.stop])
 
     def expand(self) -> Tensor:
         """The float32 weight that this stands for: the specification of every product."""
@@ -129,7 +150,7 @@ def fuse(weights: Sequence[Weight]) -> Weight:
     if isinstance(first, Tensor):
         return torch.cat([expanded(weight) for weight in weights])
     parts = [weight.by_output for weight in weights if isinstance(weight, QuantizedWeight)]
-    return replace(first, **{name: torch.cat([part[name] for part in parts]) for name in parts[0]})  # type: ignore[arg-type]
+    return first.with_tensors({name: torch.cat([part[name] for part in parts]) for name in parts[0]})
 
 
 def unpack_nibbles(pairs: Tensor) -> Tensor:

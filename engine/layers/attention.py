@@ -85,8 +85,8 @@ class Attention(Layer):
     def forward(self, residual: Tensor, update: Tensor | None, batch: PagedBatch, cache: LayerCache | None) -> Tensor:
         assert cache is not None
         x = self.backend.attention(self.project(self.norm(residual, update)), self._spec, cache, batch)
-        return self.all_reduce(self.backend.linear(x, self._output))
+        return self.all_reduce(self._output(x))
 
     def project(self, x: Tensor) -> Tensor:
         """The `qkv` of `Backend.attention`."""
-        return self.backend.linear(x, self._qkv)
+        return self._qkv(x)

@@ -10,7 +10,7 @@ from tailrace.engine.layers.layer import Layer
 from tailrace.engine.layers.linear import column_parallel, row_parallel
 from tailrace.engine.layers.loader import Loader
 from tailrace.engine.layers.norm import RmsNorm
-from tailrace.engine.layers.sharding import shifted
+from tailrace.engine.layers.sharding import shifted, split_inputs
 from tailrace.ipc.cache_spec import State
 
 
@@ -27,7 +27,8 @@ class ShortConv(Layer):
 
     def __init__(self, loader: Loader, norm: RmsNorm, width: int, *, bias: bool) -> None:
         super().__init__(loader, norm)
-        size, shares = norm.size, loader.split(norm.size, "channels")
+        size = norm.size
+        shares = split_inputs(loader.at("out_proj").matrix((size, size)), self.group.size, "channels")
         own = shares[self.group.rank]
         b, c, x = (shifted(own, part * size) for part in range(3))
         self._input = column_parallel(size, (loader.at("in_proj"), 3 * size, [b, x, c]), bias=bias)
@@ -37,6 +38,6 @@ class ShortConv(Layer):
 
     def forward(self, residual: Tensor, update: Tensor | None, batch: PagedBatch, cache: LayerCache | None) -> Tensor:
         assert isinstance(cache, StateCache)
-        projected = self.backend.linear(self.norm(residual, update), self._input)
+        projected = self._input(self.norm(residual, update))
         x = self.backend.recurrent.causal_conv(projected, self._conv, cache, batch)
-        return self.all_reduce(self.backend.linear(x, self._output))
+        return self.all_reduce(self._output(x))

@@ -1,7 +1,7 @@
 """The ways in which checkpoints store a layer's experts. Which one is found out from the tensors' names.
 
 One by one, each is a module `N` with `gate_proj`, `up_proj` and `down_proj`, or Mixtral's `w1`, `w3` and `w2`.
-Stacked, all of them are two tensors, whose first dimension is the expert.
+Stacked, all of them are two tensors, whose first dimension is the expert; and if quantized, their scales beside them.
 """
 
 from dataclasses import dataclass
@@ -10,7 +10,11 @@ from functools import partial
 from torch import Tensor
 
 from tailrace.engine.kernels.experts import ExpertsSpec, ExpertWeights, ReadExpert
+from tailrace.engine.kernels.quantized import Weight
+from tailrace.engine.layers.linear import Projection, read_columns
 from tailrace.engine.layers.loader import Loader
+from tailrace.engine.layers.sharding import as_index, take_inputs
+from tailrace.engine.quantization.stored import StoredExpert
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,12 +27,22 @@ class StackedLayout:
     down: str = "down_proj"
 
 
-def expert_reader(loader: Loader, whole: ExpertsSpec, features: range, layout: StackedLayout) -> ReadExpert:
-    """Reads the given `features` of an expert's width. The down bias goes with the first, so that it is added once."""
-    if f"{loader.module}.{layout.down}" in loader.weights.names:
-        return partial(_read_stacked, loader, whole, features, layout)
+def expert_reader(loader: Loader, whole: ExpertsSpec, layout: StackedLayout) -> ReadExpert:
+    """Reads whole experts."""
+    stack = f"{loader.module}.{layout.down}"
+    if any(name.startswith(stack) for name in loader.weights.names):
+        return partial(_read_stacked, loader, whole, layout)
     projections = ("w1", "w3", "w2") if loader.at("0.w2").is_stored() else ("gate_proj", "up_proj", "down_proj")
-    return partial(_read_single, loader, whole, features, projections)
+    return partial(_read_single, loader, whole, projections)
+
+
+def cut_expert(expert: ExpertWeights, columns: range, module: str) -> ExpertWeights:
+    """The part that feeds these `columns` of `down`. Its bias goes with the first, so that it is added once."""
+    down, own = take_inputs(expert.down, columns, module)
+    rows = as_index(own)
+    gate = None if expert.gate is None else expert.gate[rows]
+    gate_bias, up_bias = (None if bias is None else bias[rows] for bias in (expert.gate_bias, expert.up_bias))
+    return ExpertWeights(gate, expert.up[rows], down, gate_bias, up_bias, None if columns.start else expert.down_bias)
 
 
 def pass_over(loader: Loader, numbers: set[int]) -> None:
@@ -38,43 +52,29 @@ def pass_over(loader: Loader, numbers: set[int]) -> None:
     loader.weights.unread -= {name for name in inside if name.removeprefix(prefix).partition(".")[0] in modules}
 
 
-def _read_single(
-    loader: Loader, whole: ExpertsSpec, features: range, projections: tuple[str, str, str], number: int
-) -> ExpertWeights:
-    gate, up, down = (loader.at(f"{number}.{name}") for name in projections)
-    width, hidden_size = whole.width, whole.hidden_size
+def _read_single(loader: Loader, whole: ExpertsSpec, projections: tuple[str, str, str], number: int) -> ExpertWeights:
+    def read(name: str, outputs: int, inputs: int) -> Projection:
+        return read_columns(inputs, (loader.at(f"{number}.{name}"), outputs, range(outputs)), whole.has_bias)
 
-    def columns(projection: Loader) -> tuple[Tensor, Tensor | None]:
-        bias = projection.tensor("bias", width)[features.start : features.stop] if whole.has_bias else None
-        return projection.matrix((width, hidden_size), outputs=features), bias
-
-    (gate_weight, gate_bias), (up_weight, up_bias) = columns(gate) if whole.is_gated else (None, None), columns(up)
-    down_weight = down.matrix((hidden_size, width), inputs=features)
-    down_bias = down.tensor("bias", hidden_size) if whole.has_bias else None
-    return ExpertWeights(gate_weight, up_weight, down_weight, gate_bias, up_bias, None if features.start else down_bias)
+    gate, gate_bias = read(projections[0], whole.width, whole.hidden_size) if whole.is_gated else (None, None)
+    up, up_bias = read(projections[1], whole.width, whole.hidden_size)
+    down, down_bias = read(projections[2], whole.hidden_size, whole.width)
+    return ExpertWeights(gate, up, down, gate_bias, up_bias, down_bias)
 
 
-def _read_stacked(
-    loader: Loader, whole: ExpertsSpec, features: range, layout: StackedLayout, number: int
-) -> ExpertWeights:
-    own = slice(features.start, features.stop)
-
-    def read(name: str, outputs: int, inputs: int) -> tuple[Tensor, Tensor | None]:
+def _read_stacked(loader: Loader, whole: ExpertsSpec, layout: StackedLayout, number: int) -> ExpertWeights:
+    def read(name: str, outputs: int, inputs: int) -> tuple[Weight, Tensor | None]:
         # The stack is mapped anew for each expert, so that only one expert's pages are resident at a time.
         count = len(whole.own)
+        stored = StoredExpert(loader.weights, f"{loader.module}.{name}", number, count, layout.is_transposed)
         bias = loader.tensor(f"{name}_bias", count, outputs)[number] if whole.has_bias else None
-        if layout.is_transposed:
-            return loader.tensor(name, count, inputs, outputs)[number].T, bias
-        return loader.tensor(name, count, outputs, inputs)[number], bias
+        return loader.format.read(stored, (outputs, inputs)), bias
 
-    def halves(fused: Tensor) -> tuple[Tensor | None, Tensor]:
-        if not whole.is_gated:
-            return None, fused[own]
-        gate, up = (fused[::2], fused[1::2]) if layout.is_interleaved else fused.chunk(2)
-        return gate[own], up[own]
-
-    name = layout.up or ("gate_up_proj" if whole.is_gated else "up_proj")
-    up, up_bias = read(name, (1 + whole.is_gated) * whole.width, whole.hidden_size)
-    down, down_bias = read(layout.down, whole.hidden_size, whole.width)
-    gate_bias, up_bias = (None, None) if up_bias is None else halves(up_bias)
-    return ExpertWeights(*halves(up), down[:, own], gate_bias, up_bias, None if features.start else down_bias)
+    name, width = layout.up or ("gate_up_proj" if whole.is_gated else "up_proj"), whole.width
+    fused, bias = read(name, (1 + whole.is_gated) * width, whole.hidden_size)
+    down, down_bias = read(layout.down, whole.hidden_size, width)
+    if not whole.is_gated:
+        return ExpertWeights(None, fused, down, None, bias, down_bias)
+    gate, up = (slice(0, None, 2), slice(1, None, 2)) if layout.is_interleaved else (slice(width), slice(width, None))
+    gate_bias, up_bias = (None, None) if bias is None else (bias[gate], bias[up])
+    return ExpertWeights(fused[gate], fused[up], down, gate_bias, up_bias, down_bias)

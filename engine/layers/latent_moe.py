@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from tailrace.engine.kernels.backend import LayerCache, PagedBatch
-from tailrace.engine.layers.linear import column_parallel, row_parallel
+from tailrace.engine.layers.linear import replicated, row_parallel
 from tailrace.engine.layers.loader import Loader
 from tailrace.engine.layers.moe import Moe, RoutedExperts, Router, SharedExpert
 from tailrace.engine.layers.norm import RmsNorm
@@ -24,13 +24,12 @@ class LatentMoe(Moe):
         bias: bool,
     ) -> None:
         super().__init__(loader, norm, router, experts, shared)
-        whole = latent_size, range(latent_size)
-        self._narrow = column_parallel(norm.size, (loader.at("fc1_latent_proj"), *whole), bias=bias)
-        self._widen = row_parallel(loader.at("fc2_latent_proj"), *whole, norm.size, bias)
+        self._narrow = replicated(loader.at("fc1_latent_proj"), norm.size, latent_size, bias)
+        self._widen = row_parallel(loader.at("fc2_latent_proj"), latent_size, range(latent_size), norm.size, bias)
 
     def forward(self, residual: Tensor, update: Tensor | None, batch: PagedBatch, cache: LayerCache | None) -> Tensor:
         assert self._shared
         x = self.norm(residual, update)
-        routed = self._experts(self.backend.linear(x, self._narrow), *self._router(x))
+        routed = self._experts(self._narrow(x), *self._router(x))
         shared, _ = self._shared(x)
-        return self.all_reduce(self.backend.add(self.backend.linear(routed, self._widen), shared))
+        return self.all_reduce(self.backend.add(self._widen(routed), shared))

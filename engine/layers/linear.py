@@ -1,38 +1,127 @@
 """The two ways to share a projection among ranks. Columns and rows are those of W in x·W: its outputs and inputs."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from tailrace.engine.kernels.backend import Matrix
+from tailrace.engine.kernels.activation import Activation
+from tailrace.engine.kernels.backend import Backend
+from tailrace.engine.kernels.quantized import Weight, can_fuse, fuse
 from tailrace.engine.layers.loader import Loader
+from tailrace.engine.layers.sharding import Features, as_index, split_inputs, take_inputs
 
-# A projection, its number of outputs, and those that this rank computes: one run of them, or several in any order.
-Columns = tuple[Loader, int, range | list[range]]
-
-
-def column_parallel(inputs: int, *projections: Columns, bias: bool = False) -> Matrix:
-    """Each rank computes some outputs from all inputs. Several projections are fused, with their outputs end to end."""
-    weights, biases = zip(*(_read_columns(inputs, each, bias) for each in projections), strict=True)
-    return projections[0][0].backend.pack(torch.cat(weights), torch.cat(biases) if bias else None)
+# A projection, its number of outputs, and those that this rank computes.
+Columns = tuple[Loader, int, Features]
+Projection = tuple[Weight, Tensor | None]  # a weight and its bias
 
 
-def gated_column_parallel(inputs: int, gate: Columns, up: Columns, bias: bool = False) -> Matrix:
-    """The same, for `Backend.gated_linear`."""
-    (gate_weight, gate_bias), (up_weight, up_bias) = (_read_columns(inputs, each, bias) for each in (gate, up))
-    return gate[0].backend.pack_gated(gate_weight, up_weight, gate_bias, up_bias)
+class Linear:
+    """Projections of one input, with their outputs end to end. Neighbours that are stored alike become one matrix."""
+
+    def __init__(self, backend: Backend, projections: Sequence[Projection]) -> None:
+        runs: list[list[Projection]] = []
+        for projection in projections:
+            if runs and can_fuse(runs[-1][0][0], projection[0]):
+                runs[-1].append(projection)
+            else:
+                runs.append([projection])
+        self._backend, self.matrices = backend, [backend.pack(*_fused(run)) for run in runs]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if len(self.matrices) == 1:
+            return self._backend.linear(x, self.matrices[0])
+        return self._backend.fallback(_side_by_side, *(self._backend.linear(x, matrix) for matrix in self.matrices))
+
+    def activated(self, x: Tensor, activation: Activation) -> Tensor:
+        """Of a single projection."""
+        (matrix,) = self.matrices
+        return self._backend.activated_linear(x, matrix, activation)
 
 
-def row_parallel(loader: Loader, inputs: int, own: range, outputs: int, bias: bool = False) -> Matrix:
+class GatheringLinear(Linear):
+    """Has its own inputs, but multiplies others: with GPTQ's `desc_act`, a group's inputs lie on all the ranks."""
+
+    def __init__(self, loader: Loader, projection: Projection, own: range) -> None:
+        super().__init__(loader.backend, [projection])
+        self._group, self._padding = loader.group, (own.start, projection[0].shape[1] - own.stop)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return super().__call__(self._backend.fallback(self._all_inputs, x))
+
+    def _all_inputs(self, x: Tensor) -> Tensor:
+        """A sum with zeros, since an all-gather needs equal shares."""
+        return self._group.all_reduce(functional.pad(x, self._padding))
+
+
+class GatedLinear:
+    """`activation(gate(x)) * up(x)`: one product, unless the two are not stored alike."""
+
+    def __init__(self, backend: Backend, gate: Projection, up: Projection) -> None:
+        self._backend = backend
+        if can_fuse(gate[0], up[0]):
+            self.matrices = [backend.pack_gated(gate[0], up[0], gate[1], up[1])]
+        else:
+            self.matrices = [backend.pack(*gate), backend.pack(*up)]
+
+    def activated(self, x: Tensor, activation: Activation) -> Tensor:
+        backend = self._backend
+        if len(self.matrices) == 1:
+            return backend.gated_linear(x, self.matrices[0], activation)
+        assert activation.limit == torch.inf and not activation.up_offset  # only experts have those
+        gate, up = self.matrices
+        return backend.multiply(backend.activated_linear(x, gate, activation), backend.linear(x, up))
+
+
+def column_parallel(inputs: int, *projections: Columns, bias: bool = False) -> Linear:
+    """Each rank computes some outputs from all inputs."""
+    return Linear(projections[0][0].backend, [read_columns(inputs, each, bias) for each in projections])
+
+
+def gated_column_parallel(inputs: int, gate: Columns, up: Columns, bias: bool = False) -> GatedLinear:
+    return GatedLinear(gate[0].backend, read_columns(inputs, gate, bias), read_columns(inputs, up, bias))
+
+
+def replicated(loader: Loader, inputs: int, outputs: int, bias: bool = False) -> Linear:
+    """Each rank computes all outputs."""
+    return column_parallel(inputs, (loader, outputs, range(outputs)), bias=bias)
+
+
+def row_parallel(loader: Loader, inputs: int, own: range, outputs: int, bias: bool = False) -> Linear:
     """Each rank multiplies its `own` inputs. An all-reduce sums the results, so only rank 0 adds the bias."""
-    weight = loader.matrix((outputs, inputs), inputs=own)
-    whole_bias = loader.tensor("bias", outputs) if bias else None
-    return loader.backend.pack(weight, whole_bias if loader.group.rank == 0 else None)
+    weight, own_bias = loader.matrix((outputs, inputs)), _bias_of_rank(loader, outputs, bias)
+    if len(own) == inputs:
+        return Linear(loader.backend, [(weight, own_bias)])
+    if isinstance(weight, Tensor) or weight.order is None:
+        return Linear(loader.backend, [(take_inputs(weight, own, loader.module)[0], own_bias)])
+    columns = split_inputs(weight, loader.group.size, f"inputs of {loader.module}")[loader.group.rank]
+    return GatheringLinear(loader, (weight.take_columns(columns), own_bias), own)
 
 
-def _read_columns(inputs: int, projection: Columns, bias: bool) -> tuple[Tensor, Tensor | None]:
+def down_projection(loader: Loader, inputs: int, outputs: int, bias: bool = False) -> tuple[Linear, Features]:
+    """A `row_parallel` whose inputs may be any, in any order, as an MLP's may. Also returns those that it chose."""
+    weight = loader.matrix((outputs, inputs))
+    columns = split_inputs(weight, loader.group.size, "MLP features")[loader.group.rank]
+    weight, own = take_inputs(weight, columns, loader.module)
+    return Linear(loader.backend, [(weight, _bias_of_rank(loader, outputs, bias))]), own
+
+
+def read_columns(inputs: int, projection: Columns, bias: bool) -> Projection:
     loader, outputs, own = projection
-    if isinstance(own, list):
-        rows = [row for run in own for row in run]
-        return loader.matrix((outputs, inputs))[rows], loader.tensor("bias", outputs)[rows] if bias else None
-    weight = loader.matrix((outputs, inputs), outputs=own)
-    return weight, loader.tensor("bias", outputs)[own.start : own.stop] if bias else None
+    rows = as_index(own)
+    return loader.matrix((outputs, inputs))[rows], loader.tensor("bias", outputs)[rows] if bias else None
+
+
+def _bias_of_rank(loader: Loader, outputs: int, bias: bool) -> Tensor | None:
+    whole = loader.tensor("bias", outputs) if bias else None
+    return whole if loader.group.rank == 0 else None
+
+
+def _fused(projections: list[Projection]) -> Projection:
+    biases = [bias for _, bias in projections if bias is not None]
+    return fuse([weight for weight, _ in projections]), torch.cat(biases) if biases else None
+
+
+def _side_by_side(*parts: Tensor) -> Tensor:
+    return torch.cat(parts, dim=1)

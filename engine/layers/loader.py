@@ -1,6 +1,5 @@
 """What a layer needs to load itself. Each matrix is sliced, packed and dropped before the next is read."""
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,8 +10,9 @@ from torch import Tensor
 
 from tailrace.engine.distributed.group import RankGroup
 from tailrace.engine.kernels.backend import Backend
-from tailrace.engine.layers.sharding import TILE_WIDTH, split
+from tailrace.engine.kernels.quantized import Weight, expanded
 from tailrace.engine.quantization.format import CheckpointFormat
+from tailrace.engine.quantization.stored import StoredMatrix
 from tailrace.engine.weights import Weights
 
 
@@ -47,7 +47,7 @@ class Loader:
 
     def at(self, child: str) -> "Loader":
         alias = self.aliases.get(child, Alias(child))
-        return replace(self, module=f"{self.module}.{alias.name}", aliases={}, alias=alias)
+        return replace(self, module=f"{self.module}.{alias.name}".lstrip("."), aliases={}, alias=alias)
 
     def at_root(self, module: str) -> "Loader":
         return replace(self, module=module, aliases={}, alias=_NO_ALIAS)
@@ -76,32 +76,27 @@ class Loader:
         """Whether the checkpoint has any tensor of this module. Their names depend on the format."""
         return any(name.startswith(f"{self.module}.") for name in self.weights.names)
 
+    def is_quantized(self) -> bool:
+        return self.format.is_quantized(StoredMatrix(self.weights, self.module))
+
     def tensor(self, name: str, *shape: int) -> Tensor:
         """A tensor that no format quantizes, such as a bias. It is a view of the file: copy what is to be kept."""
-        return self._in_order(self.weights.read(f"{self.module}.{name}", *shape))
+        return self.weights.read(f"{self.module}.{name}", *shape)[self._order(shape[0])]
 
     def vector(self, name: str, size: int) -> Tensor:
         """A float32 copy on the back end's device."""
         return self.tensor(name, size).to(self.backend.device, torch.float32, copy=True)
 
-    def matrix(self, shape: tuple[int, int], outputs: range | None = None, inputs: range | None = None) -> Tensor:
-        """The given outputs and inputs of this module's matrix; by default, all of them."""
-        if self.alias.total:
-            own = range(self.alias.start, self.alias.start + shape[0])
-            outputs, shape = own[outputs.start : outputs.stop] if outputs else own, (self.alias.total, shape[1])
-        parts, multiples = [], (self.format.output_multiple, self.format.input_multiple)
-        for share, size, multiple in zip((outputs, inputs), shape, multiples, strict=True):
-            start, stop = (0, size) if share is None else (share.start, share.stop)
-            if start % multiple or (stop % multiple and stop != size):
-                raise ValueError(f"the ranks would cut {self.module} inside a block: lower --tensor-parallel-size")
-            parts.append(slice(start, stop))
-        return self._in_order(self.format.read(self.weights, self.module, shape, *parts))
+    def matrix(self, shape: tuple[int, int]) -> Weight:
+        """This module's whole `[outputs, inputs]` matrix, quantized as it is stored. Cut it, and pack the rest."""
+        start, total = self.alias.start, self.alias.total or shape[0]
+        stored = self.format.read(StoredMatrix(self.weights, self.module), (total, shape[1]))
+        return stored[start : start + shape[0]][self._order(shape[0])]
 
-    def _in_order(self, outputs: Tensor) -> Tensor:
+    def floats(self, shape: tuple[int, int]) -> Tensor:
+        """The same, for the small matrices that no back end keeps quantized."""
+        return expanded(self.matrix(shape))
+
+    def _order(self, outputs: int) -> slice | Tensor:
         order = self.alias.order
-        return outputs if order is None else outputs.unflatten(0, (-1, len(order)))[:, order].flatten(0, 1)
-
-    def split(self, count: int, what: str) -> list[range]:
-        """Each rank's share of features that are the outputs of one matrix and the inputs of another."""
-        multiple = math.lcm(self.format.output_multiple, self.format.input_multiple)
-        return split(count, self.group.size, what, multiple=multiple, preferred=TILE_WIDTH)
+        return slice(None) if order is None else torch.arange(outputs).view(-1, len(order))[:, order].flatten()

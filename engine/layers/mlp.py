@@ -5,7 +5,7 @@ from torch import Tensor
 from tailrace.engine.kernels.activation import SILU, Activation
 from tailrace.engine.kernels.backend import LayerCache, PagedBatch
 from tailrace.engine.layers.layer import Layer
-from tailrace.engine.layers.linear import column_parallel, gated_column_parallel, row_parallel
+from tailrace.engine.layers.linear import column_parallel, down_projection, gated_column_parallel
 from tailrace.engine.layers.loader import Loader
 from tailrace.engine.layers.norm import RmsNorm
 
@@ -16,19 +16,16 @@ class FeedForward:
     def __init__(
         self, loader: Loader, hidden_size: int, width: int, activation: Activation, *, gated: bool, bias: bool
     ) -> None:
-        self._backend, self._activation, self._gated = loader.backend, activation, gated
-        own = loader.split(width, "MLP features")[loader.group.rank]
+        self._activation = activation
+        self._down, own = down_projection(loader.at("down_proj"), width, hidden_size, bias)
         gate, up = ((loader.at(name), width, own) for name in ("gate_proj", "up_proj"))
-        if gated:
-            self._up = gated_column_parallel(hidden_size, gate, up, bias)
-        else:
-            self._up = column_parallel(hidden_size, up, bias=bias)
-        self._down = row_parallel(loader.at("down_proj"), width, own, hidden_size, bias)
+        self._up = (
+            gated_column_parallel(hidden_size, gate, up, bias) if gated else column_parallel(hidden_size, up, bias=bias)
+        )
 
     def __call__(self, x: Tensor) -> Tensor:
         """This rank's share of the result."""
-        multiply = self._backend.gated_linear if self._gated else self._backend.activated_linear
-        return self._backend.linear(multiply(x, self._up, self._activation), self._down)
+        return self._down(self._up.activated(x, self._activation))
 
 
 class Mlp(Layer):

@@ -9,12 +9,13 @@ from torch import Tensor
 from tailrace.engine.kernels.activation import SILU, Activation
 from tailrace.engine.kernels.backend import LayerCache, PagedBatch
 from tailrace.engine.kernels.experts import ExpertsSpec, Routing
-from tailrace.engine.layers.expert_layouts import StackedLayout, expert_reader, pass_over
+from tailrace.engine.layers.expert_layouts import StackedLayout, cut_expert, expert_reader, pass_over
 from tailrace.engine.layers.layer import Layer
 from tailrace.engine.layers.loader import Loader
 from tailrace.engine.layers.mlp import FeedForward
 from tailrace.engine.layers.norm import RmsNorm
-from tailrace.engine.layers.sharding import split
+from tailrace.engine.layers.sharding import FEWER_RANKS, split, split_inputs
+from tailrace.engine.layers.uniform_experts import UniformExperts
 
 
 class Router:
@@ -36,7 +37,7 @@ class Router:
     ) -> None:
         routing.check(num_experts)
         self._backend, self.num_experts = loader.backend, num_experts
-        weight = loader.matrix((num_experts, hidden_size))
+        weight = loader.floats((num_experts, hidden_size))
         self._gate = self._backend.pack_router(weight, loader.tensor("bias", num_experts) if bias else None)
         correction_bias, expert_scales = (
             None if each is None else each.to(self._backend.device, torch.float32, copy=True)
@@ -64,15 +65,20 @@ class RoutedExperts:
         layout: StackedLayout | None = None,
     ) -> None:
         self._backend, group = loader.backend, loader.group
+        whole = ExpertsSpec(range(num_experts), width, hidden_size, activation, gated, bias)
+        read = expert_reader(loader, whole, layout or StackedLayout())
         if loader.is_expert_parallel:
-            own, features = split(num_experts, group.size, "experts")[group.rank], range(width)
+            own, columns = split(num_experts, group.size, "experts")[group.rank], range(width)
             pass_over(loader, set(range(num_experts)).difference(own))
         else:
-            own, features = range(num_experts), loader.split(width, "features of an expert")[group.rank]
-        whole = ExpertsSpec(range(num_experts), width, hidden_size, activation, gated, bias)
-        read = expert_reader(loader, whole, features, layout or StackedLayout())
-        spec = replace(whole, own=own, width=len(features), num_elsewhere=num_experts - len(own))
-        self._experts = self._backend.pack_experts(spec, read)
+            remedy = f"pass --enable-expert-parallel, or {FEWER_RANKS}"
+            own, columns = (
+                whole.own,
+                split_inputs(read(0).down, group.size, "features of an expert", remedy)[group.rank],
+            )
+        spec = replace(whole, own=own, width=len(columns), num_elsewhere=num_experts - len(own))
+        shares = UniformExperts(loader, lambda number: cut_expert(read(number), columns, loader.module), own.start)
+        self._experts = self._backend.pack_experts(spec, shares)
 
     def __call__(
         self,
@@ -102,7 +108,7 @@ class SharedExpert:
     ) -> None:
         self._backend = backend = loader.backend
         self._feed_forward = FeedForward(loader, hidden_size, width, activation, gated=gated, bias=bias)
-        self._gate = backend.pack_router(output_gate.matrix((1, hidden_size))) if output_gate else None
+        self._gate = backend.pack_router(output_gate.floats((1, hidden_size))) if output_gate else None
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         """This rank's share of the result, and the logit of its gate."""

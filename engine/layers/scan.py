@@ -10,12 +10,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from tailrace.engine.kernels.backend import LayerCache, Matrix, PagedBatch
+from tailrace.engine.kernels.backend import LayerCache, PagedBatch
 from tailrace.engine.kernels.caches import StateCache
 from tailrace.engine.kernels.recurrent import ConvSpec, ScanSpec
 from tailrace.engine.layers.convolution import read_conv
 from tailrace.engine.layers.layer import Layer
-from tailrace.engine.layers.linear import row_parallel
+from tailrace.engine.layers.linear import Linear, row_parallel
 from tailrace.engine.layers.loader import Loader
 from tailrace.engine.layers.norm import RmsNorm
 from tailrace.engine.layers.sharding import features, shifted, split
@@ -66,7 +66,7 @@ class ScanHeads:
             problem = f"cannot share {self.num_heads} recurrent heads among {num_ranks} ranks"
             raise ValueError(f"{problem}: lower --tensor-parallel-size")
         if num_ranks <= self.num_key_heads:
-            shares = split(self.num_heads, num_ranks, "heads", multiple=count)
+            shares = [features(own, count) for own in split(self.num_key_heads, num_ranks, "key heads")]
         else:
             teams = enumerate(split(num_ranks, self.num_key_heads, "ranks"))
             shares = [shifted(own, key * count) for key, ranks in teams for own in split(count, len(ranks), "heads")]
@@ -79,7 +79,7 @@ class ScanHeads:
 class ScanLayer(Layer):
     """`conv_starts` says at which of the stored convolution's channels the queries, keys and values begin."""
 
-    _input: Matrix
+    _input: Linear
 
     def __init__(
         self,
@@ -117,9 +117,9 @@ class ScanLayer(Layer):
 
     def forward(self, residual: Tensor, update: Tensor | None, batch: PagedBatch, cache: LayerCache | None) -> Tensor:
         assert isinstance(cache, StateCache)
-        projected = self.backend.linear(self.norm(residual, update), self._input)
+        projected = self._input(self.norm(residual, update))
         qkv = self.backend.recurrent.causal_conv(projected, self._conv, cache, batch)
-        return self.all_reduce(self.backend.linear(self._mix(qkv, projected, cache, batch), self._output))
+        return self.all_reduce(self._output(self._mix(qkv, projected, cache, batch)))
 
     @abstractmethod
     def _mix(self, qkv: Tensor, projected: Tensor, cache: StateCache, batch: PagedBatch) -> Tensor:

@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
+from tailrace.engine.kernels.quantized import Weight
 from tailrace.engine.layers.loader import Loader
+from tailrace.engine.layers.sharding import TILE_WIDTH, as_index, split
 
 
 class Embeddings:
@@ -11,10 +13,10 @@ class Embeddings:
 
     def __init__(self, loader: Loader, vocab_size: int, width: int, scale: float = 1.0) -> None:
         self._backend, self._group = loader.backend, loader.group
-        self.ranges = loader.split(vocab_size, "tokens")
+        self.ranges = split(vocab_size, self._group.size, "tokens", preferred=TILE_WIDTH)
         self._own = self.ranges[self._group.rank]
         self._scale = torch.tensor(scale, dtype=self._backend.dtype).item()  # transformers rounds it too
-        self.matrix = self._backend.pack_vocabulary(loader.matrix((vocab_size, width), outputs=self._own))
+        self.matrix = self._backend.pack_vocabulary(loader.matrix((vocab_size, width))[as_index(self._own)])
 
     def __call__(self, token_ids: Tensor) -> Tensor:
         if self._group.size == 1:
@@ -36,10 +38,14 @@ class Vocabulary:
         self._backend, shape = table.backend, (vocab_size, hidden_size)
         stored = [loader for loader in (table, head) if loader.is_stored()] or [table]
         # As in transformers, a checkpoint that holds two different matrices is not tied after all.
-        tied = tied and (len(stored) == 1 or torch.equal(table.matrix(shape), head.matrix(shape)))
+        tied = tied and (len(stored) == 1 or _are_same_floats(table.matrix(shape), head.matrix(shape)))
         self.embed = Embeddings(stored[0] if tied else table, *shape, scale)
         self.ranges, self.embeddings = self.embed.ranges, self.embed.matrix
         self.head = self.embeddings if tied else Embeddings(head, *shape).matrix
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._backend.logits(hidden, self.head)
+
+
+def _are_same_floats(first: Weight, second: Weight) -> bool:
+    return isinstance(first, Tensor) and isinstance(second, Tensor) and torch.equal(first, second)

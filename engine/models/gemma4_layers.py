@@ -10,6 +10,7 @@ from tailrace.engine.kernels.activation import GELU_TANH
 from tailrace.engine.kernels.backend import LayerCache, PagedBatch
 from tailrace.engine.kernels.experts import Routing
 from tailrace.engine.layers import Layer, Loader, RmsNorm, RoutedExperts, Router, StreamEdit
+from tailrace.engine.layers.linear import column_parallel, replicated
 from tailrace.engine.layers.vocabulary import Embeddings
 from tailrace.engine.models.decoder import Decoder
 
@@ -69,21 +70,21 @@ class LayerInput(StreamEdit):
     """
 
     def __init__(self, config: "Config", model: Loader, index: int) -> None:
-        self._backend = backend = model.backend
+        self._backend = model.backend
         layer, hidden, size = model.at(f"layers.{index}"), config.hidden_size, config.hidden_size_per_layer_input or 0
-        own, shape = range(index * size, (index + 1) * size), (config.num_hidden_layers * size, hidden)
+        own, outputs = range(index * size, (index + 1) * size), config.num_hidden_layers * size
         self._hidden_size, self._columns = hidden, (hidden + own.start, hidden + own.stop)
-        self._projection = backend.pack(model.at("per_layer_model_projection").matrix(shape, outputs=own))
+        self._projection = column_parallel(hidden, (model.at("per_layer_model_projection"), outputs, own))
         # The projection is to be divided by sqrt(hidden) ahead of its norm, which comes to the same as this larger eps.
         self._projection_norm = RmsNorm(model.at("per_layer_projection_norm"), size, config.rms_norm_eps * hidden)
-        self._gate = backend.pack(layer.at("per_layer_input_gate").matrix((size, hidden)))
-        self._output = backend.pack(layer.at("per_layer_projection").matrix((hidden, size)))
+        self._gate = replicated(layer.at("per_layer_input_gate"), hidden, size)
+        self._output = replicated(layer.at("per_layer_projection"), size, hidden)
         self._output_norm = config.norm(layer.at("post_per_layer_input_norm"))
 
     def forward(self, residual: Tensor, update: Tensor | None, inputs: Tensor) -> Tensor:
         assert update is not None
         backend = self._backend
-        projected = backend.linear(backend.columns(inputs, 0, self._hidden_size), self._projection)
+        projected = self._projection(backend.columns(inputs, 0, self._hidden_size))
         mixed = backend.add(self._projection_norm(projected), backend.columns(inputs, *self._columns), 2**-0.5)
-        gates = backend.activated_linear(backend.add(residual, update), self._gate, GELU_TANH)
-        return self._output_norm(backend.linear(backend.multiply(mixed, gates), self._output))
+        gates = self._gate.activated(backend.add(residual, update), GELU_TANH)
+        return self._output_norm(self._output(backend.multiply(mixed, gates)))

@@ -16,7 +16,7 @@ from tailrace.engine.models.skipped import AUDIO_TOWERS, TOWERS, refuse_unread
 from tailrace.engine.models.wrapper import has_tower, load_decoder, load_with_tower, wraps_a_family
 from tailrace.engine.quantization import select_format
 from tailrace.engine.weights import Checkpoint, RandomWeights
-from tailrace.ipc.checkpoint import read_config, text_config
+from tailrace.ipc.checkpoint import quantization_config, read_config
 
 
 def load_model(
@@ -35,7 +35,7 @@ def load_model(
     """This rank's shard, for positions below `max_model_len`. `on_progress` is told (parts done, parts in all)."""
     folder = Path(folder)
     raw = read_config(folder)
-    checkpoint_format = select_format(text_config(raw))
+    checkpoint_format = select_format(quantization_config(folder))
     on_progress = on_progress or (lambda done, total: None)
     weights = RandomWeights(backend.device, _declared_dtype(raw)) if dummy else Checkpoint(folder)
     loader = Loader(folder, weights, checkpoint_format, backend, group, max_model_len, on_progress)
@@ -55,7 +55,7 @@ def load_model(
     # Imported late, because transformers costs seconds and some 100 MB.
     from tailrace.engine.models.transformers_backend.loading import load_transformers_model
 
-    return load_transformers_model(folder, name, weights, backend, max_model_len, trust_remote_code, on_progress)
+    return load_transformers_model(loader, name, trust_remote_code)
 
 
 def _declared_dtype(raw: dict[str, Any]) -> torch.dtype:

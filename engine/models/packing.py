@@ -1,6 +1,6 @@
 """Moving a torch module onto a back end, one tensor at a time, so that its matrices run on the kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
@@ -8,6 +8,10 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from tailrace.engine.kernels.backend import Backend
+from tailrace.engine.kernels.quantized import Weight
+from tailrace.engine.layers import Loader
+
+Readers = Mapping[str, Callable[[], Weight]]  # of the matrices that are stored quantized, by the name of their module
 
 
 class PackedLinear(nn.Module):
@@ -21,12 +25,29 @@ class PackedLinear(nn.Module):
         return rows.view(*x.shape[:-1], rows.shape[1])
 
 
-def pack_module(root: nn.Module, backend: Backend, on_progress: Callable[[int, int], None]) -> None:
+def quantized_linears(root: nn.Module, loader: Loader, places: Callable[[str], list[str]]) -> Readers:
+    """`places` gives the names that a module may have in the checkpoint."""
+    readers = {}
+    for name, module in root.named_modules():
+        if type(module) is nn.Linear:
+            candidates = map(loader.at_root, places(name))
+            if stored := next((each for each in candidates if each.is_quantized()), None):
+                readers[name] = partial(stored.matrix, (module.out_features, module.in_features))
+    return readers
+
+
+def placeholder(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    """Stands for a quantized weight until `pack_module` reads it, and takes no memory."""
+    return torch.zeros((), dtype=dtype).expand(shape)
+
+
+def pack_module(root: nn.Module, backend: Backend, quantized: Readers, on_progress: Callable[[int, int], None]) -> None:
     names = [name for name, module in root.named_modules() if type(module) in (nn.Linear, Conv1D)]
     for done, name in enumerate(names, 1):
         linear = root.get_submodule(name)
         weight, bias = linear.get_parameter("weight").data, getattr(linear.bias, "data", None)
-        matrix = backend.pack(weight.T if isinstance(linear, Conv1D) else weight, bias)
+        floats = weight.T if isinstance(linear, Conv1D) else weight
+        matrix = backend.pack(quantized[name]() if name in quantized else floats, bias)
         root.set_submodule(name, PackedLinear(backend, partial(backend.linear, matrix=matrix)))
         on_progress(done, len(names))
     for parameter in root.requires_grad_(False).parameters():

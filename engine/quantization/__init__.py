@@ -1,23 +1,34 @@
 """The formats in which a checkpoint may store its matrices: a file for each, and a line of `FORMATS`."""
 
+import re
+from collections.abc import Callable
 from typing import Any
 
+import msgspec
+
+from tailrace.engine.quantization import awq, compressed_tensors, fp8, gptq, modelopt, mxfp4
 from tailrace.engine.quantization.format import CheckpointFormat
-from tailrace.engine.quantization.unquantized import Unquantized
 
 __all__ = ["FORMATS", "CheckpointFormat", "select_format"]
 
-FORMATS: dict[str | None, type[CheckpointFormat]] = {  # by `quant_method`
-    None: Unquantized,
+FORMATS: dict[str, Callable[[dict[str, Any]], CheckpointFormat]] = {  # by `quant_method`
+    "awq": awq.parse,
+    "compressed-tensors": compressed_tensors.parse,
+    "fbgemm_fp8": fp8.parse,
+    "fp8": fp8.parse,
+    "gptq": gptq.parse,
+    "modelopt": modelopt.parse,
+    "mxfp4": mxfp4.parse,
 }
 
 
-def select_format(config: dict[str, Any]) -> CheckpointFormat:
-    """The format that config.json names."""
-    for key in ("quantization_config", "compression_config", "quantization"):
-        if settings := config.get(key):
-            method = str(settings.get("quant_method", key) if isinstance(settings, dict) else settings)
-            if method not in FORMATS:
-                raise ValueError(f"quantized checkpoints ({method}) are not supported: use the unquantized model")
-            return FORMATS[method](settings)
-    return FORMATS[None]({})
+def select_format(settings: dict[str, Any]) -> CheckpointFormat:
+    """`settings` are from `quantization_config` of ipc/checkpoint.py."""
+    if not settings:
+        return CheckpointFormat()
+    if (method := settings["quant_method"]) not in FORMATS:
+        raise ValueError(f"checkpoints quantized by {method} are not supported; these are: {', '.join(FORMATS)}")
+    try:
+        return FORMATS[method](settings)
+    except (ValueError, msgspec.ValidationError, re.error) as error:
+        raise ValueError(f"this variant of {method} is not supported: {error}") from None

@@ -1,35 +1,30 @@
 """transformers builds the model around views of the checkpoint; each view is then packed and dropped."""
 
+import re
 from collections import Counter
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-from tailrace.engine.kernels.backend import Backend
-from tailrace.engine.models.packing import pack_module
+from tailrace.engine.layers import Loader
+from tailrace.engine.models.packing import Readers, pack_module, placeholder, quantized_linears
 from tailrace.engine.models.skipped import TOWERS, refuse_unread
 from tailrace.engine.models.transformers_backend.model import TransformersModel
 from tailrace.engine.models.transformers_backend.vocabulary import pack_vocabulary
-from tailrace.engine.weights import FLOATS, Checkpoint, RandomWeights
+from tailrace.engine.weights import FLOATS, RandomWeights
 from tailrace.ipc.checkpoint import read_config
 
+CODES = re.compile(r"(weight|_packed|_blocks|_proj)$")  # how the names of matrices end, in any format
 
-def load_transformers_model(
-    folder: Path,
-    architecture: str,
-    weights: Checkpoint | RandomWeights,
-    backend: Backend,
-    max_model_len: int,
-    trust_remote_code: bool,
-    on_progress: Callable[[int, int], None],
-) -> TransformersModel:
+
+def load_transformers_model(loader: Loader, architecture: str, trust_remote_code: bool) -> TransformersModel:
+    backend, max_model_len = loader.backend, loader.max_model_len
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
-        config = _read_config(folder, trust_remote_code)
+        config = _read_config(loader.folder, trust_remote_code)
         _refuse_features(config, max_model_len)
         with torch.device("meta"):
             shell = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
@@ -39,9 +34,10 @@ def load_transformers_model(
             raise ValueError("it keeps a recurrent state")
         if not (shell._supports_attention_backend or shell._can_set_attn_implementation()):
             raise ValueError("it does not use transformers' attention interface")
-        causal_lm = _fill(type(shell), shell.config, weights, backend)
-        vocab_size = pack_vocabulary(causal_lm, backend)
-        pack_module(causal_lm, backend, on_progress)
+        quantized = quantized_linears(shell, loader, lambda name: [name])
+        causal_lm = _fill(shell, loader, quantized)
+        vocab_size = pack_vocabulary(causal_lm, backend, quantized)
+        pack_module(causal_lm, backend, quantized, loader.on_progress)
         with torch.inference_mode():
             return TransformersModel(causal_lm, backend, vocab_size, max_model_len)
     except (MemoryError, torch.OutOfMemoryError):
@@ -62,6 +58,8 @@ def _read_config(folder: Path, trust_remote_code: bool) -> Any:
     is_known = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     if config.is_encoder_decoder or not (is_known or "auto_map" in raw):
         raise ValueError("it is not supported, as it is not a decoder-only language model")
+    for each in (config, config.get_text_config()):  # we read quantized matrices, so transformers must not try to
+        vars(each).pop("quantization_config", None)
     return config
 
 
@@ -83,19 +81,24 @@ def _refuse_features(config: Any, max_model_len: int) -> None:
                 raise ValueError(f"{kind} RoPE scaling is not supported beyond {limit} tokens: lower --max-model-len")
 
 
-def _fill(model_class: Any, config: Any, weights: Checkpoint | RandomWeights, backend: Backend) -> Any:
+def _fill(shell: Any, loader: Loader, quantized: Readers) -> Any:
+    model_class, config, weights = type(shell), shell.config, loader.weights
     if isinstance(weights, RandomWeights):
-        with torch.device(backend.device):
+        with torch.device(loader.backend.device):
             return model_class._from_config(config, dtype=weights.dtype).eval()
-    views = {name: weights.view(name) for name in sorted(weights.unread)}
+    for read in quantized.values():  # this leaves unread only what transformers is to load
+        read()
+    names = weights.unread | ({f"{module}.bias" for module in quantized} & shell.state_dict().keys() & {*weights.names})
+    views = {name: weights.view(name) for name in sorted(names)}
+    if odd := [name for name, view in views.items() if CODES.search(name) and view.dtype not in FLOATS]:
+        problem = "only linear layers may be quantized in this family, and only as a quantization config says"
+        raise ValueError(f"tensor {odd[0]} is {views[odd[0]].dtype}: {problem}")
     sizes: Counter[torch.dtype] = Counter()
     for view in views.values():
-        sizes[view.dtype] += view.numel()
+        sizes[view.dtype] += view.numel() * (view.dtype in FLOATS)
     dtype = max(sizes, key=sizes.__getitem__)  # asking for the stored type leaves the views as they are
-    if odd := [name for name, view in views.items() if name.endswith("weight") and view.dtype not in FLOATS]:
-        raise ValueError(f"tensor {odd[0]} is {views[odd[0]].dtype}: quantized checkpoints are not supported")
-    if dtype not in FLOATS:
-        raise ValueError(f"its tensors are {dtype}: quantized checkpoints are not supported")
+    for module in quantized:
+        views[f"{module}.weight"] = placeholder(shell.get_submodule(module).weight.shape, dtype)
     model, report = model_class.from_pretrained(
         None, config=config, state_dict=views, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True
     )

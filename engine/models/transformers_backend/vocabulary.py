@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from tailrace.engine.kernels.backend import Backend
-from tailrace.engine.models.packing import PackedLinear
+from tailrace.engine.kernels.quantized import Weight
+from tailrace.engine.models.packing import PackedLinear, Readers
 
 
 class Vocabulary:
@@ -15,10 +16,10 @@ class Vocabulary:
     GPT-2's rows share a large common part. Rounded along with it, its logprobs are off by 0.07; without, by 0.002.
     """
 
-    def __init__(self, backend: Backend, weight: Tensor, bias: Tensor | None = None) -> None:
+    def __init__(self, backend: Backend, weight: Weight, bias: Tensor | None = None) -> None:
         self._backend = backend
         self._mean: Tensor | None = None
-        if weight.dtype != torch.bfloat16:
+        if isinstance(weight, Tensor) and weight.dtype != torch.bfloat16:
             mean = weight.mean(0)
             weight, self._mean = weight - mean, mean.to(backend.device, torch.float32)
         self._matrix = backend.pack_vocabulary(weight, bias)
@@ -49,13 +50,14 @@ class PackedEmbedding(nn.Module):
         return embedded
 
 
-def pack_vocabulary(causal_lm: Any, backend: Backend) -> int:
+def pack_vocabulary(causal_lm: Any, backend: Backend, quantized: Readers) -> int:
     """Returns its size."""
     table, head = causal_lm.get_input_embeddings(), causal_lm.get_output_embeddings()
     if not isinstance(table, nn.Embedding) or type(head) is not nn.Linear:
         raise ValueError("its embeddings are not a plain table and a linear head")
-    outputs = Vocabulary(backend, head.weight.data, getattr(head.bias, "data", None))
-    inputs = outputs if table.weight is head.weight else Vocabulary(backend, table.weight.data)
+    read = next((read for name, read in quantized.items() if causal_lm.get_submodule(name) is head), None)
+    outputs = Vocabulary(backend, read() if read else head.weight.data, getattr(head.bias, "data", None))
+    inputs = outputs if table.weight is head.weight and not read else Vocabulary(backend, table.weight.data)
     _replace(causal_lm, head, PackedLinear(backend, outputs.logits))
     _replace(causal_lm, table, PackedEmbedding(backend, inputs, table))
     return len(head.weight)

@@ -8,7 +8,7 @@ from torch import nn
 from transformers.initialization import no_init_weights
 
 from tailrace.engine.layers import Loader
-from tailrace.engine.models.packing import pack_module
+from tailrace.engine.models.packing import pack_module, placeholder, quantized_linears
 
 
 def read_config(raw: dict[str, Any]) -> Any:
@@ -24,11 +24,18 @@ def load_module(build: Callable[[], nn.Module], loader: Loader, *names: str, opt
     with no_init_weights():  # so the parameters' memory is never touched, and takes no room
         module = build()
     prefixes, views = [f"{root}{name}" for name in names for root in ("model.", "")], {}
+
+    def places(key: str) -> list[str]:
+        return [f"{prefix}.{own}" for prefix in prefixes for own in (key, key.removeprefix(optional_level))]
+
+    quantized = quantized_linears(module, loader, places) if loader.weights.names else {}  # a dummy tower is floats
     for key, shell in module.state_dict().items():
-        candidates = [f"{prefix}.{own}" for prefix in prefixes for own in (key, key.removeprefix(optional_level))]
-        name = next((each for each in candidates if each in loader.weights.names), candidates[0])
-        views[key] = loader.weights.read(name, *shell.shape)
+        if key.removesuffix(".weight") in quantized:
+            views[key] = placeholder(shell.shape, shell.dtype)
+        else:
+            name = next((each for each in places(key) if each in loader.weights.names), places(key)[0])
+            views[key] = loader.weights.read(name, *shell.shape)
     module.eval().load_state_dict(views, assign=True)
     views.clear()
-    pack_module(module, loader.backend, lambda done, total: None)
+    pack_module(module, loader.backend, quantized, lambda done, total: None)
     return module

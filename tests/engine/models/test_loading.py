@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 from tailrace.engine.layers.rotary import parse_rope
 from tailrace.engine.models.registry import FAMILIES
-from tailrace.engine.quantization import FORMATS, CheckpointFormat
 from tailrace.ipc.generation import Image
 from tests.engine.models import rig
 from tests.engine.models.rig import assert_close, edit_config, edit_tensors, load, paged_logits, reference_logits
@@ -95,46 +94,6 @@ def test_keys_left_out_mean_what_they_mean_to_transformers(model_type):
     assert meaning({"model_type": model_type}) == meaning(transformers.AutoConfig.for_model(model_type).to_dict())
 
 
-class ScaledGroups(CheckpointFormat):
-    """A format for the test: int8 codes, with a scale for each 8 inputs."""
-
-    input_multiple = 8
-
-    def read(self, weights, module, shape, outputs, inputs):
-        if f"{module}.codes" not in weights.names:
-            return weights.read(f"{module}.weight", *shape)[outputs, inputs]
-        codes = weights.read(f"{module}.codes", *shape, dtypes=(torch.int8,))[outputs, inputs]
-        scales = weights.read(f"{module}.scales", shape[0], shape[1] // 8)[
-            outputs, inputs.start // 8 : inputs.stop // 8
-        ]
-        return codes * scales.repeat_interleave(8, dim=1)
-
-
-@pytest.mark.parametrize("model_type", ["llama", "mixtral"])
-def test_a_format_on_disk_is_one_class_and_one_line(tmp_path, monkeypatch, model_type):
-    rig.save_tiny(tmp_path, model_type, intermediate_size=40)
-    plain, coded = {}, {}
-    for name, weight in rig.load_file(tmp_path / "model.safetensors").items():
-        if weight.ndim == 2 and "layers" in name:
-            scales = weight.unflatten(1, (-1, 8)).abs().amax(-1) / 127
-            codes = (weight / scales.repeat_interleave(8, dim=1)).round().to(torch.int8)
-            coded |= {name.replace("weight", "codes"): codes, name.replace("weight", "scales"): scales}
-            plain[name] = codes * scales.repeat_interleave(8, dim=1)
-        else:
-            plain[name] = coded[name] = weight.clone()
-    edit_tensors(tmp_path, lambda _: plain)
-    expected = paged_logits(load(tmp_path))
-    edit_tensors(tmp_path, lambda _: coded)
-    edit_config(tmp_path, quantization_config={"quant_method": "groups"})
-    monkeypatch.setitem(FORMATS, "groups", ScaledGroups)
-    assert_close(rig.sharded_logits(tmp_path, 3), expected)
-    with pytest.raises(ValueError, match=r"40 .*features .*in blocks of 8 among 6 ranks"):
-        rig.on_ranks(6, lambda group: load(tmp_path, group=group))
-    monkeypatch.setattr(ScaledGroups, "input_multiple", 32)
-    with pytest.raises(ValueError, match=r"cut .*o_proj inside a block"):
-        rig.on_ranks(2, lambda group: load(tmp_path, group=group))
-
-
 @pytest.mark.parametrize(
     ("model_type", "changes", "cause"),
     [
@@ -153,7 +112,7 @@ def test_a_family_refuses_its_own_keys(tmp_path, model_type, changes, cause):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"quantization_config": {"quant_method": "awq"}}, r"quantized checkpoints \(awq\)"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantized by hqq are not supported"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "RoPE scaling 'longrope'"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
@@ -180,8 +139,8 @@ def test_a_config_that_we_cannot_honour_is_refused_by_name(tmp_path, reference, 
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda tensors: tensors | {UP: tensors[UP].to(torch.int8)}, "torch.int8: quantized"),
-        (lambda tensors: tensors | {UP: tensors[UP].to(torch.float8_e4m3fn)}, "float8_e4m3fn: quantized"),
+        (lambda tensors: tensors | {UP: tensors[UP].to(torch.int8)}, "torch.int8, and no quantization config"),
+        (lambda tensors: tensors | {UP: tensors[UP].to(torch.float8_e4m3fn)}, "float8_e4m3fn, and no quantization config"),
         (lambda tensors: tensors | {f"{UP}_scale": torch.ones(1)}, f"does not use: {UP}_scale"),
         (lambda tensors: {name: tensors[name] for name in tensors if name != UP}, f"no tensor {UP}"),
     ],

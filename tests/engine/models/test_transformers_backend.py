@@ -106,7 +106,7 @@ UP = "model.layers.1.mlp.up_proj"
     [
         (f"{UP}.weight_scale", torch.ones(1), f"does not use: {UP}.weight_scale"),
         (f"{UP}.bias", torch.ones(136), f"does not use: {UP}.bias"),
-        (f"{UP}.weight", torch.ones(136, 96, dtype=torch.int8), "torch.int8: quantized"),
+        (f"{UP}.weight", torch.ones(136, 96, dtype=torch.int8), "torch.int8: only linear layers may be quantized"),
     ],
 )
 def test_a_tensor_that_would_be_skipped_or_misread_is_refused(tmp_path, name, tensor, cause):
