@@ -38,6 +38,7 @@ def load_transformers_model(loader: Loader, architecture: str, trust_remote_code
         causal_lm = _fill(shell, loader, quantized)
         vocab_size = pack_vocabulary(causal_lm, backend, quantized)
         pack_module(causal_lm, backend, quantized, loader.on_progress)
+        refuse_unread(loader.weights.unread, config.to_dict())
         with torch.inference_mode():
             return TransformersModel(causal_lm, backend, vocab_size, max_model_len)
     except (MemoryError, torch.OutOfMemoryError):
@@ -86,10 +87,11 @@ def _fill(shell: Any, loader: Loader, quantized: Readers) -> Any:
     if isinstance(weights, RandomWeights):
         with torch.device(loader.backend.device):
             return model_class._from_config(config, dtype=weights.dtype).eval()
-    for read in quantized.values():  # this leaves unread only what transformers is to load
-        read()
-    names = weights.unread | ({f"{module}.bias" for module in quantized} & shell.state_dict().keys() & {*weights.names})
+    # The tensors of quantized modules stay unread until those are packed, and transformers gets all others.
+    expected = shell.state_dict().keys() - {f"{module}.weight" for module in quantized}
+    names = {name for name in weights.unread if name in expected or name.rpartition(".")[0] not in quantized}
     views = {name: weights.view(name) for name in sorted(names)}
+    weights.unread -= names
     if odd := [name for name, view in views.items() if CODES.search(name) and view.dtype not in FLOATS]:
         problem = "only linear layers may be quantized in this family, and only as a quantization config says"
         raise ValueError(f"tensor {odd[0]} is {views[odd[0]].dtype}: {problem}")
