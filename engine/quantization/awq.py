@@ -47,7 +47,7 @@ class Awq(PackedIntegers):
 
 
 def _by_output(by_nibble: Tensor) -> Tensor:
-    return by_nibble.unflatten(1, (-1, 8))[..., NIBBLE_OF_OUTPUT].flatten(1).T
+    return by_nibble.reshape(len(by_nibble), -1, 8)[..., NIBBLE_OF_OUTPUT].flatten(1).T
 
 
 def parse(settings: dict[str, Any]) -> CheckpointFormat:
