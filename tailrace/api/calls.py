@@ -32,7 +32,8 @@ class Calls:
     def __init__(self, session: Session, close: Callable[[], None]) -> None:
         self._session = session
         self._defaults = dict(NEUTRAL)
-        self._close = weakref.finalize(self, close)  # at exit too
+        self._close = close  # it can be called again, to finish what Ctrl-C interrupted
+        weakref.finalize(self, close)  # at exit too
 
     def __enter__(self) -> Self:
         return self
@@ -81,6 +82,7 @@ class Calls:
             inputs = inputs.tolist() if hasattr(inputs, "tolist") else list(inputs)
         is_one = not isinstance(inputs, list) or (bool(inputs) and isinstance(inputs[0], numbers.Integral))
         results = _run_all(
+            self._session,
             lambda prompt, params: self.generate_async(prompt, params, lora_request, **options),
             [inputs] if is_one else inputs,
             sampling_params,
@@ -115,6 +117,7 @@ class Calls:
         """As `generate`, for one conversation of OpenAI messages, or several. `options` are those of `chat_async`."""
         is_one = not messages or not isinstance(messages, list | tuple) or not isinstance(messages[0], list | tuple)
         results = _run_all(
+            self._session,
             lambda conversation, params: self.chat_async(conversation, params, **options),
             [messages] if is_one else messages,
             sampling_params,
@@ -146,6 +149,7 @@ class Calls:
         for name, value in unsupported.items():
             if value is not None:
                 raise ValueError(f"the argument {name} is not supported")
+        self._session.check_open()
         params = SamplingParams() if params is None else params
         number, local = self._session.next_number(), None
         body = self._defaults | request_fields(params) | fields | {"stream": bool(streaming), "cache_salt": cache_salt}
@@ -154,9 +158,17 @@ class Calls:
         if _postproc_params is not None and _postproc_params.post_processor is not None:
             asked, local = place(_postproc_params, self._register, self._find_tokenizer)
             asked.request_id, asked.sampling_params, body["post_processor"] = number, plain_fields(params), asked
-        ticket = self._session.submit("generate", body, number)
+        ticket = self._session.prepare("generate", body, number)
         options = {"streaming": streaming, "is_formatted": output_formatter is not None}
-        return RequestOutput(ticket, fields.get("prompt"), params, owner=self, post_process=local, **options)
+        try:
+            self._session.send(ticket)
+            # No variable names the result: a traceback would keep it, and so its request, alive after a Ctrl-C.
+            return RequestOutput(
+                ticket, fields.get("prompt"), params, owner=self, start_post_processor=local, **options
+            )
+        except BaseException:
+            ticket.abort()
+            raise
 
     def _name_formatter(self, formatter: str | type[Formatter]) -> str:
         if isinstance(formatter, str):
@@ -191,7 +203,11 @@ def _read_prompt(inputs: Any) -> str | list[int]:
 
 
 def _run_all(
-    submit: Callable[[Any, SamplingParams | None], RequestOutput], prompts: list[Any], params: OneOrEach, use_tqdm: bool
+    session: Session,
+    submit: Callable[[Any, SamplingParams | None], RequestOutput],
+    prompts: list[Any],
+    params: OneOrEach,
+    use_tqdm: bool,
 ) -> list[RequestOutput]:
     """All or nothing: after an error or Ctrl-C, none of them is left running."""
     each = params if isinstance(params, Sequence) else [params] * len(prompts)
@@ -208,8 +224,7 @@ def _run_all(
                     error.add_note(f"in the prompt at index {index}")
                 raise
     except BaseException:
-        for result in reversed(results):  # newest first, or aborting a running one would start a waiting one
-            result.abort()
+        session.abort([result._ticket for result in results])
         raise
     return results
 

@@ -50,11 +50,13 @@ class EngineProcess:
             self._has_launched = True
             room = settings.max_num_seqs + settings.max_queued_requests
             self.session = Session(self.launched.endpoint, min(room, max(1024, 2 * settings.max_num_seqs)))
+            threading.Thread(target=self._listen, name="tailrace launcher", daemon=True).start()
         except BaseException:
+            if hasattr(self, "session"):
+                self.session.close("the engine's start was interrupted")
             self._stop_launcher()
             self._pipe.close()
             raise
-        threading.Thread(target=self._listen, name="tailrace launcher", daemon=True).start()
 
     def register(self, command: Register) -> str | None:
         """Why the workers could not import it, if so. For one thread at a time."""

@@ -2,7 +2,6 @@
 
 import asyncio
 import threading
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
@@ -13,10 +12,13 @@ Waiter = Callable[[], object] | asyncio.Future[None]
 
 
 class Inbox:
-    """It needs no lock: a waiter signs up before it looks again, and the writer looks for waiters after it writes."""
+    """Reading takes nothing out, so a reader that is interrupted has lost nothing.
+
+    It needs no lock: a waiter signs up before it looks again, and the writer looks for waiters after it writes.
+    """
 
     def __init__(self, wake: Callable[["asyncio.Future[None]"], None]) -> None:
-        self.chunks: deque[bytes] = deque()
+        self.chunks: list[bytes] = []
         self.has_ended = False  # set after the last chunk
         self.error: Error | None = None
         self._wake_future = wake
@@ -31,20 +33,20 @@ class Inbox:
         self.error, self.has_ended = error, True
         self._wake()
 
-    def wait(self, seconds: float | None = None) -> bool:
-        """Until there is a chunk or the end. False if time ran out."""
+    def wait(self, num_read: int, seconds: float | None = None) -> bool:
+        """Until there is a further chunk or the end. False if time ran out."""
         gate = threading.Lock()
         gate.acquire()
         self._waiters.append(release := gate.release)
         try:
-            return bool(self.chunks) or self.has_ended or gate.acquire(timeout=-1 if seconds is None else seconds)
+            return self._has_news(num_read) or gate.acquire(timeout=-1 if seconds is None else seconds)
         finally:
             self._forget(release)
 
-    async def wait_async(self) -> None:
+    async def wait_async(self, num_read: int) -> None:
         self._waiters.append(future := asyncio.get_running_loop().create_future())
         try:
-            if not self.chunks and not self.has_ended:
+            if not self._has_news(num_read):
                 await future
         finally:
             self._forget(future)
@@ -56,13 +58,14 @@ class Inbox:
             raise exception_for(self.error.status, self.error.message)
 
     def until_end(self) -> Iterator[bytes]:
-        while True:
-            has_ended = self.has_ended
-            while self.chunks:
-                yield self.chunks.popleft()
-            if has_ended:
-                return
-            self.wait()
+        num_read = 0
+        while not self.has_ended or num_read < len(self.chunks):
+            self.wait(num_read)
+            yield from (new := self.chunks[num_read:])
+            num_read += len(new)
+
+    def _has_news(self, num_read: int) -> bool:
+        return len(self.chunks) > num_read or self.has_ended
 
     def _forget(self, waiter: Waiter) -> None:
         if self._waiters:

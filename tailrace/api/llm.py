@@ -33,11 +33,15 @@ class LLM(Calls):
             raise ValueError(f"stream_interval must be at least 1, not {stream_interval!r}")
         self._settings = read_arguments({"model": model, "tokenizer": tokenizer, **settings})
         self._engine = EngineProcess(self._settings)
-        super().__init__(self._engine.session, self._engine.close)
+        try:
+            super().__init__(self._engine.session, self._engine.close)
+        except BaseException:
+            self._engine.close()
+            raise
         if settings.get("generation_config") == "auto":
             self._defaults.clear()
         self._defaults["stream_interval"] = stream_interval
-        self._registering = threading.Lock()
+        self._registering = threading.RLock()
         self._outcomes: dict[str, str | None] = {}  # by target: why the workers could not import it
 
     @property

@@ -106,4 +106,6 @@ def _plain(value: Any) -> Any:
         return list(map(_plain, value))
     if isinstance(value, os.PathLike):
         return os.path.abspath(value)
+    if hasattr(value, "tolist"):  # numpy's numbers
+        return value.tolist()
     return str(value).removeprefix("torch.") if type(value).__name__ == "dtype" else value

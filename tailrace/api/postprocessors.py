@@ -5,6 +5,7 @@ import dataclasses
 import inspect
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from tailrace.ipc.deltas import PostProcessor
@@ -15,6 +16,7 @@ from tailrace.plugins.trtllm_results import GenerationResultBase
 
 Json = dict[str, Any]
 Local = Callable[[GenerationResultBase], Any]
+StartLocal = Callable[[], Local]  # each call gives one with the arguments as they were at first
 
 _REQUEST_PARTS = ("tools", "tool_choice", "stream_options")  # often pydantic objects, and only ever read
 _FOR_PARSERS = ("role", "model", "tools", "tool_choice", "reasoning_parser", "tool_parser")
@@ -26,7 +28,7 @@ class UnreachableError(ValueError):
 
 def place(
     params: PostprocParams, register: Callable[[Any], str], find_tokenizer: Callable[[], Any]
-) -> tuple[PostProcessor, Local | None]:
+) -> tuple[PostProcessor, StartLocal | None]:
     """The request's field, and the function to call here at each step if the workers cannot."""
     function, args = params.post_processor, params.postproc_args or PostprocArgs()
     if not isinstance(args, PostprocArgs):
@@ -44,7 +46,7 @@ def place(
         if inspect.iscoroutinefunction(function):
             raise ValueError(f"{label} is async, so it must run in the workers, but {reason}") from None
         warnings.warn(f"the post-processor {label} runs in this process, not in the workers: {reason}", stacklevel=4)
-        return _parsing_only(args), _run_here(function, args, find_tokenizer)
+        return _parsing_only(args), partial(_run_here, function, _own_copy(args), find_tokenizer)
     return PostProcessor(name=name, args_class=args_class, args=fields), None
 
 
@@ -87,11 +89,16 @@ def _parsing_only(args: PostprocArgs) -> PostProcessor:
     return PostProcessor(args_class=ChatPostprocArgs.__name__, args=fields)
 
 
-def _run_here(function: Callable[[Any, Any], Any], given: PostprocArgs, find_tokenizer: Callable[[], Any]) -> Local:
+def _own_copy(given: PostprocArgs) -> PostprocArgs:
     args = copy.copy(given)
     for name, value in _attributes(given).items():
         if isinstance(value, list | dict | set | bytearray):  # state; anything else may be a handle to share
             setattr(args, name, copy.deepcopy(value) if _is_plain(value) else copy.copy(value))
+    return args
+
+
+def _run_here(function: Callable[[Any, Any], Any], given: PostprocArgs, find_tokenizer: Callable[[], Any]) -> Local:
+    args = _own_copy(given)
     if given.tokenizer is None or isinstance(given.tokenizer, str):
         args.tokenizer = trtllm.LazyTokenizer(find_tokenizer)
 

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from tailrace.ipc.generation import Grammar
+from tailrace.plugins.trtllm import as_plain
 
 Json = dict[str, Any]
 
@@ -25,6 +26,9 @@ _SENT_AS_THEY_ARE = (
     *("logprobs", "prompt_logprobs", "truncate_prompt_tokens"),
     *("add_special_tokens", "skip_special_tokens", "include_stop_str_in_output"),
 )
+_COMPARED = ("best_of", "truncate_prompt_tokens", "temperature", "top_k", "top_p", "end_id")
+_NOT_DATA = ("embedding_bias", "guided_decoding", "logits_processor")
+_SCALARS = (type(None), bool, int, float, str)
 NEUTRAL: Json = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
@@ -112,6 +116,12 @@ class SamplingParams:
         return is_unset or self.temperature == 0 or self.top_k == 1 or self.top_p == 0
 
     def _check(self) -> None:
+        for name in _DATA:
+            if type(value := getattr(self, name)) not in _SCALARS:
+                setattr(self, name, _plain(name, value))
+        for name in _COMPARED:
+            if not isinstance(getattr(self, name), int | float | None):
+                raise TypeError(f"SamplingParams: {name} must be a number, not {getattr(self, name)!r}")
         for name, harmless in _UNSUPPORTED.items():
             if getattr(self, name) not in harmless:
                 raise ValueError(f"SamplingParams: {name}={getattr(self, name)!r} is not supported")
@@ -128,6 +138,19 @@ class SamplingParams:
             raise ValueError(f"temperature must not be negative: {self.temperature}")
         if self.top_p is not None and not 0 <= self.top_p <= 1:
             raise ValueError(f"top_p must be from 0 to 1, not {self.top_p}")
+
+
+_DATA = [field.name for field in fields(SamplingParams) if field.name not in _NOT_DATA]
+
+
+def _plain(name: str, value: Any) -> Any:
+    """numpy's and torch's numbers and arrays as Python's own. A list that has none stays the caller's list."""
+    if type(value) is list and all(type(item) in _SCALARS for item in value):
+        return value
+    try:
+        return as_plain(value)
+    except TypeError as error:
+        raise TypeError(f"SamplingParams: {name}: {error}") from None
 
 
 def request_fields(params: SamplingParams) -> Json:
@@ -156,11 +179,14 @@ def plain_fields(params: SamplingParams) -> Json:
 
 
 def _sparse(bias: Any) -> dict[int, float]:
-    if isinstance(bias, dict):
-        return bias
-    values = bias.tolist() if hasattr(bias, "tolist") else bias
+    values = _plain("embedding_bias", bias)
+    if isinstance(values, dict):
+        return values
+    if not isinstance(values, list | tuple):
+        raise TypeError("SamplingParams: embedding_bias must have a value for each id, or be a dict by id")
     return {token_id: value for token_id, value in enumerate(values) if value}
 
 
 def _as_text(value: Any) -> str:
+    value = _plain("guided_decoding", value)
     return value if isinstance(value, str) else msgspec.json.encode(value).decode()

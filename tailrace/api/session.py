@@ -1,6 +1,9 @@
 """A connection to an engine that any thread may use. One thread of its own does all the talking.
 
 Every request that is submitted ends exactly once. Those that the engine has no room for wait here, in order.
+
+Ctrl-C can strike a caller between any two bytecodes, so callers hold no lock and keep no books: all that they do is put
+one call on the thread's loop. Should a caller be stopped before it has woken the loop, the next sweep does that.
 """
 
 import asyncio
@@ -8,8 +11,9 @@ import heapq
 import itertools
 import os
 import threading
+import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from msgspec import Raw
@@ -22,7 +26,9 @@ from tailrace.ipc.codec import encode
 from tailrace.ipc.control import Address
 
 _RETRY_SECONDS = 0.25
+_SWEEP_SECONDS = 0.1
 ABORTED = Error(499, "the request was aborted")
+FORKED = Error(503, "this engine belongs to the process that this one was forked from; make a new Client")
 
 
 class Ticket(Inbox):
@@ -33,14 +39,21 @@ class Ticket(Inbox):
         self.number = number
         self.request: tuple[str, Raw] | None = route, body  # kept until it is admitted
         self.wire_id: int | None = None  # while it is sent
+        self.is_aborted = False
+        self.reader: weakref.ref[object] | None = None  # once that is gone, the request is aborted
         self._session = session
 
     def __lt__(self, other: "Ticket") -> bool:
         return self.number < other.number
 
+    @property
+    def is_unwanted(self) -> bool:
+        return self.is_aborted or (self.reader is not None and self.reader() is None)
+
     def abort(self) -> None:
+        self.is_aborted = True  # enough for the sweep, if the next line is never reached
         if not self.has_ended:
-            self._session._post(self._session._abort, self)
+            self._session.abort([self])
 
     def on_head(self, content_type: str) -> None:
         self.request = None
@@ -57,17 +70,16 @@ class Session:
     def __init__(self, address: Address, max_open: int = 1024) -> None:
         self.failure: str | None = None  # why it takes no more requests
         self._max_open = self._window = max_open
-        self._num_open = 0
+        self._open: set[Ticket] = set()
         self._numbers = itertools.count(1)
         self._backlog: list[Ticket] = []  # a heap
         self._to_wake: defaultdict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = defaultdict(list)
-        self._orders: list[tuple[Callable[[Ticket], None], Ticket]] = []
-        self._lock = threading.RLock()  # over `failure` and `_orders`; a finalizer may run while it is held
+        self._has_stopped = False
         self._pid = os.getpid()
         self._loop = asyncio.SelectorEventLoop()
         self._thread = threading.Thread(target=self._run, name="tailrace", daemon=True)
-        self._thread.start()
         try:
+            self._thread.start()
             self._connection = asyncio.run_coroutine_threadsafe(self._connect(address), self._loop).result()
         except BaseException:
             self._loop.call_soon_threadsafe(self._loop.stop)
@@ -76,14 +88,26 @@ class Session:
     def next_number(self) -> int:
         return next(self._numbers)
 
-    def submit(self, route: str, body: object, number: int | None = None) -> Ticket:
-        """`body` is a map, or JSON as bytes."""
+    def check_open(self) -> None:
         if os.getpid() != self._pid:
-            raise EngineError("this engine belongs to the process that this one was forked from; make a new Client")
-        ticket = Ticket(self, number or self.next_number(), route, Raw(encode(body)))
-        if not self._post(self._enqueue, ticket):
+            raise EngineError(FORKED.message)
+        if self.failure is not None:
             raise EngineError(self.failure)
+
+    def prepare(self, route: str, body: object, number: int | None = None) -> Ticket:
+        """`body` is a map, or JSON as bytes. Holding the ticket before it is sent, a caller can always abort it."""
+        return Ticket(self, number or self.next_number(), route, Raw(encode(body)))
+
+    def send(self, ticket: Ticket) -> None:
+        self._post(self._enqueue, ticket)
+        self.check_open()  # afterwards: if it was still open, the ticket is ahead of the order to stop
+
+    def submit(self, route: str, body: object) -> Ticket:
+        self.send(ticket := self.prepare(route, body))
         return ticket
+
+    def abort(self, tickets: Sequence[Ticket]) -> None:
+        self._post(self._abort, tickets)
 
     def ask(self, route: str, body: object) -> bytes:
         return b"".join(self.submit(route, body))
@@ -99,20 +123,15 @@ class Session:
         """Open requests end with this error."""
         if os.getpid() != self._pid:
             return
-        with self._lock:
-            if self.failure is None:
-                self.failure = reason
-                self._loop.call_soon_threadsafe(self._stop)
+        self.failure = self.failure or reason
+        self._post(self._stop)
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
-    def _post(self, action: Callable[[Ticket], None], ticket: Ticket) -> bool:
-        with self._lock:
-            if self.failure is None:
-                self._orders.append((action, ticket))
-                if len(self._orders) == 1:
-                    self._loop.call_soon_threadsafe(self._take_orders)
-            return self.failure is None
+    def _post(self, action: Callable[..., None], *arguments: object) -> None:
+        if os.getpid() == self._pid:
+            with suppress(RuntimeError):  # the loop has closed, and every request has ended
+                self._loop.call_soon_threadsafe(action, *arguments)
 
     # The rest runs on the session's thread.
 
@@ -121,36 +140,41 @@ class Session:
         self._loop.close()
 
     async def _connect(self, address: Address) -> WatchedConnection:
+        self._sweep()
         return WatchedConnection(address, self._lose_all)
 
-    def _take_orders(self) -> None:
-        with self._lock:
-            orders, self._orders = self._orders, []
-        for action, ticket in orders:
-            action(ticket)
-        self._send()
+    def _sweep(self) -> None:
+        """Finds the requests whose readers are gone. A finalizer would swallow a Ctrl-C that struck inside it."""
+        self._loop.call_later(_SWEEP_SECONDS, self._sweep)
+        self._abort([ticket for ticket in self._open if ticket.is_unwanted])
 
     def _enqueue(self, ticket: Ticket) -> None:
-        heapq.heappush(self._backlog, ticket)
+        if not self._has_stopped:  # else its caller gets an exception from `send`
+            heapq.heappush(self._backlog, ticket)
+            self._send()
 
-    def _abort(self, ticket: Ticket) -> None:
-        if ticket.wire_id is not None:
-            self._connection.abort(ticket.wire_id, ABORTED)
-        elif not ticket.has_ended:
-            ticket.end(ABORTED)
+    def _abort(self, tickets: Sequence[Ticket]) -> None:
+        for ticket in sorted(tickets, reverse=True):  # newest first, or ending a running one would start a waiting one
+            ticket.is_aborted = True
+            if ticket.wire_id is not None:
+                self._connection.abort(ticket.wire_id, ABORTED)
+            elif not ticket.has_ended:
+                ticket.end(ABORTED)
 
     def _send(self) -> None:
-        while self._backlog and self._num_open < self._window:
+        while self._backlog and len(self._open) < self._window:
             ticket = heapq.heappop(self._backlog)
-            if ticket.request and not ticket.has_ended:
-                self._num_open += 1
+            if ticket.is_unwanted:
+                self._abort([ticket])
+            elif ticket.request:
+                self._open.add(ticket)
                 ticket.wire_id = self._connection.request(*ticket.request, ticket)
 
     def _settle(self, ticket: Ticket, error: Error | None) -> None:
-        self._num_open -= 1
+        self._open.remove(ticket)
         ticket.wire_id = None
         if error and error.status == 429 and ticket.request:
-            self._enqueue(ticket)
+            heapq.heappush(self._backlog, ticket)
             self._narrow()
             return
         ticket.request = None
@@ -162,7 +186,7 @@ class Session:
         """The engine is full: send one request for each that ends, and try for more now and then."""
         if self._window == self._max_open:
             self._loop.call_later(_RETRY_SECONDS, self._widen)
-        self._window = min(self._window, self._num_open)
+        self._window = min(self._window, len(self._open))
 
     def _widen(self) -> None:
         self._window = min(self._max_open, self._window + self._window // 4 + 1)
@@ -179,9 +203,11 @@ class Session:
         self._connection.fail_open(error)
 
     def _stop(self) -> None:
-        self._lose_all(self.failure or "")
-        self._connection.close()
-        self._loop.call_soon(self._loop.stop)
+        if not self._has_stopped:
+            self._has_stopped = True
+            self._lose_all(self.failure or "")
+            self._connection.close()
+            self._loop.call_soon(self._loop.stop)
 
     def _wake_soon(self, future: asyncio.Future[None]) -> None:
         """Waking another thread's loop takes a system call, so it is done once for a step's many streams."""
