@@ -12,7 +12,7 @@ from glob import glob
 from setuptools import Extension, find_packages, setup
 
 INNER = ["engine", "ipc", "workers"]
-AVX2 = ["-mavx2", "-mfma"]
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]  # F16C is older than the other two, so it needs no check of its own
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]
 X86_LEVELS = {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf16"]}
 LEVELS = {"portable": [], **(X86_LEVELS if platform.machine() == "x86_64" else {})}

@@ -1,4 +1,4 @@
-"""The CPU back end: float32 activations, bfloat16 or int8 weights, a bfloat16 cache.
+"""The CPU back end: float32 activations, weights of 16, 8 or 4 bits, a bfloat16 cache.
 
 A row's bits depend on that row alone: not on the batch, on how a prompt is chunked, or on the number of threads.
 """
@@ -28,41 +28,15 @@ from tailrace.engine.kernels.backend import (
 from tailrace.engine.kernels.caches import BlockCache, KvCache
 from tailrace.engine.kernels.cpu.addresses import address_of, address_or_null
 from tailrace.engine.kernels.cpu.attention import spec_record, split_norm_records
-from tailrace.engine.kernels.cpu.cache import STRIP, CpuCache, padded_head_dim
+from tailrace.engine.kernels.cpu.cache import CpuCache, padded_head_dim
 from tailrace.engine.kernels.cpu.experts import activation_record, choices_record, routing_record
 from tailrace.engine.kernels.cpu.latents import CpuLatentCache
 from tailrace.engine.kernels.cpu.levels import load_level
+from tailrace.engine.kernels.cpu.matrices import CpuMatrix, Half, Packer
 from tailrace.engine.kernels.cpu.recurrent import CpuRecurrent
 from tailrace.engine.kernels.cpu.tape import MAX_TAPED_TOKENS, Buffers, Tape, TapeError
-from tailrace.engine.kernels.experts import Experts, ExpertsSpec, ReadExpert, Routing
-from tailrace.engine.kernels.memory import HugePageArena
-from tailrace.engine.kernels.quantized import Weight, expanded
-
-INPUT_GROUP = 64
-FORMAT_KERNELS = ("pack", "embed", "linear", "moe")
-
-
-@dataclass(frozen=True, slots=True)
-class MatrixFormat:
-    """How a matrix lies in memory, and the kernels that read it. Matrices of all formats can share a back end."""
-
-    bytes_per_weight: int
-    has_scales: bool  # a float32 for each output
-    pack: Callable[..., None]
-    embed: Callable[..., None]
-    linear: Callable[..., None]
-    moe: Callable[..., None]
-
-
-@dataclass(frozen=True, slots=True)
-class CpuMatrix(Matrix):
-    format: MatrixFormat
-    record: bytes  # a `Matrix` of csrc/matrix.h
-    outputs: int
-    inputs: int
-    gated: bool
-    stack: int
-    memory: tuple[Tensor | None, ...]  # what the record points into
+from tailrace.engine.kernels.experts import Experts, ExpertsSpec, ExpertWeights, ReadExpert, Routing
+from tailrace.engine.kernels.quantized import Weight
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +46,7 @@ class CpuExperts(Experts):
 
 
 class CpuBackend(Backend):
-    """The C++ kernels of one instruction level. A matrix is packed in `default_format` unless it asks for another."""
+    """The C++ kernels of one instruction level. A tensor is packed in `default_format` unless it asks for another."""
 
     name = "cpu"
     is_batch_invariant = True
@@ -83,12 +57,8 @@ class CpuBackend(Backend):
     def __init__(self, level: str, num_threads: int, default_format: str = "bfloat16") -> None:
         self.level, self._default_format = level, default_format
         self._native = native = load_level(level)
-        self._formats = {
-            name: MatrixFormat(*layout, *(getattr(native, f"{kernel}_{name}") for kernel in FORMAT_KERNELS))
-            for name, layout in {"bfloat16": (2, False), "int8": (1, True)}.items()
-        }
         self._pool = native.new_pool(num_threads)
-        self._arena = HugePageArena()
+        self._packer = Packer(native, self._pool)
         self._spec_records: dict[AttentionSpec, tuple[bytes, Tensor]] = {}
         self._last_batch: tuple[PagedBatch, list[bytes]] | None = None
         self._buffers = Buffers()
@@ -109,73 +79,52 @@ class CpuBackend(Backend):
         return out
 
     def pack(self, weight: Weight, bias: Tensor | None = None, format: str | None = None) -> Matrix:
-        return self._fill(self._allocate(weight.shape, has_bias=bias is not None, format=format), (weight, bias))
+        return self._packer.pack([(weight, bias)], format or self._default_format)
 
     def pack_gated(
         self, gate: Weight, up: Weight, gate_bias: Tensor | None = None, up_bias: Tensor | None = None
     ) -> Matrix:
-        matrix = self._allocate(gate.shape, gated=True, has_bias=gate_bias is not None or up_bias is not None)
-        return self._fill(matrix, (gate, gate_bias), (up, up_bias))
+        return self._packer.pack([(gate, gate_bias), (up, up_bias)], self._default_format)
+
+    def pack_vocabulary(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        # Its errors go straight into the logits, so it gets the most exact of the quantized formats.
+        return self.pack(weight, bias, format="bfloat16" if self._default_format == "bfloat16" else "int8")
 
     def pack_router(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
         return self.pack(weight, bias, format="bfloat16")
 
     def pack_heads(self, weights: Tensor) -> Matrix:
-        stack = self._allocate(weights.shape[1:], format="bfloat16", stack=len(weights))
-        for member, weight in enumerate(weights):
-            self._fill(stack, (weight, None), member=member)
+        stack = self._packer.pack([(weights[0], None)], "bfloat16", stack=len(weights))
+        for member in range(1, len(weights)):
+            self._packer.pack_member(stack, member, [(weights[member], None)], "bfloat16")
         return stack
 
     def pack_experts(self, spec: ExpertsSpec, read: ReadExpert) -> Experts:
-        up = self._allocate((spec.width, spec.hidden_size), spec.is_gated, spec.has_bias, stack=len(spec.own))
-        down = self._allocate((spec.hidden_size, spec.width), has_bias=spec.has_bias, stack=len(spec.own))
-        for member, expert in enumerate(map(read, spec.own)):
+        def halves(expert: ExpertWeights) -> list[list[Half]]:
             gate = [] if expert.gate is None else [(expert.gate, expert.gate_bias)]
-            self._fill(up, *gate, (expert.up, expert.up_bias), member=member)
-            self._fill(down, (expert.down, expert.down_bias), member=member)
+            return [[*gate, (expert.up, expert.up_bias)], [(expert.down, expert.down_bias)]]
+
+        packer, format = self._packer, self._default_format
+        up, down = (packer.pack(each, format, len(spec.own), spec.has_bias) for each in halves(read(spec.own[0])))
+        for member in range(1, len(spec.own)):
+            for stack, each in zip((up, down), halves(read(spec.own[member])), strict=True):
+                packer.pack_member(stack, member, each, format)
+        assert up.layout.format == down.layout.format and (up.outputs, up.inputs) == (down.inputs, down.outputs)
         return CpuExperts(spec, up, down)
 
-    def _allocate(
-        self,
-        shape: tuple[int, ...],
-        gated: bool = False,
-        has_bias: bool = False,
-        format: str | None = None,
-        stack: int = 1,
-    ) -> CpuMatrix:
-        """An empty matrix, or a stack of them."""
-        layout, (outputs, inputs) = self._formats[format or self._default_format], shape
-        columns = stack * (2 * (outputs + -outputs % STRIP) if gated else outputs + -outputs % (2 * STRIP))
-        weight_bytes = columns * (inputs + -inputs % INPUT_GROUP) * layout.bytes_per_weight
-        sizes = weight_bytes, 4 * columns if layout.has_scales else None, 4 * columns if has_bias else None
-        memory = tuple(None if size is None else self._arena.zeros(size) for size in sizes)
-        addresses = (0 if part is None else part.data_ptr() for part in memory)
-        record = struct.pack("3P4q", *addresses, outputs, inputs, gated, stack)
-        return CpuMatrix(layout, record, outputs, inputs, gated, stack, memory)
-
-    def _fill(self, matrix: CpuMatrix, *halves: tuple[Weight, Tensor | None], member: int = 0) -> CpuMatrix:
-        assert len(halves) == 1 + matrix.gated
-        for half, (weight, bias) in enumerate(halves):
-            weight = expanded(weight).to("cpu", torch.bfloat16).contiguous()
-            bias = None if bias is None else bias.to("cpu", float32).contiguous()
-            weight_address = address_of(weight, (matrix.outputs, matrix.inputs), torch.bfloat16)
-            bias_address = address_or_null(bias, (matrix.outputs,))
-            matrix.format.pack(self._pool, matrix.record, member, half, weight_address, bias_address)
-        return matrix
-
     def embed(self, token_ids: Tensor, matrix: Matrix) -> Tensor:
-        assert isinstance(matrix, CpuMatrix) and not matrix.gated
+        assert isinstance(matrix, CpuMatrix) and not matrix.gated and "order" not in matrix.memory
         tokens = token_ids.shape[0]
         dtype = int32 if token_ids.dtype is int32 else torch.int64
         out = torch.empty(tokens, matrix.inputs, dtype=float32)
         source = address_of(token_ids, (tokens,), dtype)
-        return self._run(matrix.format.embed, out, matrix.record, source, dtype.itemsize, tokens)
+        return self._run(matrix.embed, out, matrix.record, source, dtype.itemsize, tokens)
 
     def linear(self, x: Tensor, matrix: Matrix, activation: Activation | None = None) -> Tensor:
         assert isinstance(matrix, CpuMatrix)
         rows = x.shape[0]
         arguments = matrix.record, activation_record(activation), address_of(x, (rows, matrix.inputs)), rows
-        return self._run(matrix.format.linear, self._empty(rows, matrix.outputs), *arguments)
+        return self._run(matrix.linear, self._empty(rows, matrix.outputs), *arguments)
 
     activated_linear = logits = linear
 
@@ -183,7 +132,7 @@ class CpuBackend(Backend):
         return self.linear(x, matrix, activation)  # a matrix knows whether it is gated
 
     def route(self, x: Tensor, router: Matrix, routing: Routing) -> tuple[Tensor, Tensor]:
-        assert isinstance(router, CpuMatrix) and router.format is self._formats["bfloat16"]
+        assert isinstance(router, CpuMatrix) and router.layout.format == "bfloat16"
         routing.check(router.outputs)
         rows = x.shape[0]
         tables = (address_or_null(each, (router.outputs,)) for each in (routing.correction_bias, routing.expert_scales))
@@ -207,7 +156,7 @@ class CpuBackend(Backend):
         records = activation_record(spec.activation), choices_record(*tables, tokens, top_k, spec.own.start)
         rows = address_of(x, shape), address_or_null(shared, shape), address_or_null(shared_gate, (tokens, 1))
         stacks = experts.up.record, experts.down.record
-        return self._run(experts.up.format.moe, self._empty(*shape), *stacks, *records, *rows)
+        return self._run(experts.up.moe, self._empty(*shape), *stacks, *records, *rows)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return self._norm(x, 0, weight, eps)

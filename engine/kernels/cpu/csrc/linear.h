@@ -23,10 +23,10 @@ class Product {
   Product(const Matrix<Format>& matrix, const Activation& activation, const Rows& rows, float* out, Index out_stride)
       : matrix_(matrix), activation_(activation), rows_(rows), out_(out), out_stride_(out_stride),
         num_tiles_(ceil_div(rows.count, kTileRows)), tile_rows_(ceil_div(rows.count, num_tiles_)),
-        tile_inputs_(kTileRows * matrix.padded_inputs()),
+        tile_inputs_(kTileRows * matrix.padded_depth()), tile_groups_(matrix.num_groups()),
         num_bands_(std::min<Index>(num_tiles_, 1 + num_inputs() * sizeof(Input) / kBandBytes)) {}
 
-  Index num_rows() const { return rows_.count; }
+  Index num_quantized() const { return num_tiles_ * tile_groups_ * kTileRows; }
   Index num_inputs() const { return num_tiles_ * tile_inputs_; }
   void use_workspace(Input* activations, Quantized* quantized) { activations_ = activations, quantized_ = quantized; }
 
@@ -49,28 +49,37 @@ class Product {
   Index height(Index tile) const { return std::min(tile_rows_, rows_.count - tile * tile_rows_); }
 
   void encode_row(Index tile, Index row) const {
-    const Index inputs = matrix_.inputs, token = tile * tile_rows_ + row;
-    const float* from = rows_[token];
+    const Index padded = matrix_.padded_depth();
+    const float* from = rows_[tile * tile_rows_ + row];
+    if (Format::kHasIntegers || matrix_.order) {
+      static thread_local Scratch<float> scratch;
+      from = matrix_.prepare(from, scratch.reserve(padded));
+    }
     Input* to = activations_ + tile * tile_inputs_ + row * kChunkInputs<Format>;
     auto emit = [to](Index at, auto values) { Format::encode(to + input_offset<Format>(at), values); };
-    if constexpr (kQuantized<Format>) {
-      quantized_[token] = quantize_row(from, inputs, emit);
+    if constexpr (Format::kHasIntegers) {
+      Quantized* quantized = quantized_of(tile) + row;
+      for (Index group = 0, size = matrix_.group_size; group < tile_groups_; ++group)
+        quantized[group * kTileRows] = quantize_run(from, group * size, std::min((group + 1) * size, padded), emit);
     } else {
-      for (Index at = 0, end = matrix_.padded_inputs(); at < end; at += kLanes)
-        emit(at, load_up_to(from + at, inputs - at));
+      for (Index at = 0, depth = matrix_.depth; at < padded; at += kLanes) emit(at, load_up_to(from + at, depth - at));
     }
   }
+
+  Quantized* quantized_of(Index tile) const { return quantized_ + tile * tile_groups_ * kTileRows; }
 
   void multiply_panel(Index panel, Index first_tile, Index end_tile) const {
     const Index size = matrix_.strip_words(), tiles = end_tile - first_tile;
     const Strips strips{{matrix_.strip(panel, 0), matrix_.strip(panel, 1)}, matrix_.num_chunks(), kStripChunk};
+    Groups<Format> groups = matrix_.groups(panel);
     for (Index tile = first_tile; tile < end_tile; ++tile) {
       // A lone tile fetches just ahead of itself. Several share the fetching of the next panel.
       Index distance = tiles == 1 ? kFetchDistance : size + size * (tile - first_tile) / tiles;
       Lookahead ahead{{strips.starts[0] + distance, strips.starts[1] + distance}, ceil_div(64, tiles)};
       fetch_outputs(tile, panel);
       alignas(64) float sums[2 * kStripSums];
-      multiply_tile<Format>(height(tile), activations_ + tile * tile_inputs_, strips, ahead, sums);
+      groups.inputs = quantized_of(tile);
+      multiply_tile<Format>(height(tile), activations_ + tile * tile_inputs_, strips, ahead, sums, &groups);
       write_tile(sums, tile, panel);
     }
   }
@@ -90,10 +99,11 @@ class Product {
       auto result = [&](int column) __attribute__((always_inline)) {
         Floats values = load(sums + sum_offset(row, column));
         Index at = panel * 2 * kStrip + column;
-        if constexpr (kQuantized<Format>) {
-          auto [scale, total] = quantized_[token];
-          values = (values - total * Format::kWeightOffset) * scale * load(matrix.scales + at);
+        if constexpr (std::is_same_v<Format, Int8>) {
+          auto [scale, total] = quantized_of(tile)[row];
+          values = (values - total * Format::kWeightOffset) * scale;
         }
+        if constexpr (!std::is_same_v<Format, Bfloat16>) values *= load(matrix.scales + at);
         return matrix.biases ? values + load(matrix.biases + at) : values;
       };
       float* to = out_ + token * out_stride_ + first_output;
@@ -112,7 +122,7 @@ class Product {
   Activation activation_;
   Rows rows_;
   float* out_;
-  Index out_stride_, num_tiles_, tile_rows_, tile_inputs_, num_bands_;
+  Index out_stride_, num_tiles_, tile_rows_, tile_inputs_, tile_groups_, num_bands_;
   Input* activations_ = nullptr;
   Quantized* quantized_ = nullptr;
 };
@@ -121,7 +131,7 @@ class Product {
 template <class Format>
 void run_products(Pool& pool, Product<Format>* products, Index count) {
   struct Start {
-    Index inputs, rows, tiles, parts;
+    Index inputs, quantized, tiles, parts;
   };
   static thread_local Scratch<Start> starts_scratch;
   static thread_local Scratch<typename Format::Input> activations_scratch;
@@ -129,15 +139,15 @@ void run_products(Pool& pool, Product<Format>* products, Index count) {
   Start* starts = starts_scratch.reserve(count + 1);
   starts[0] = {};
   for (Index index = 0; index < count; ++index) {
-    const auto& [inputs, rows, tiles, parts] = starts[index];
+    const auto& [inputs, quantized, tiles, parts] = starts[index];
     const Product<Format>& next = products[index];
-    starts[index + 1] = {inputs + next.num_inputs(), rows + next.num_rows(), tiles + next.num_tiles(),
+    starts[index + 1] = {inputs + next.num_inputs(), quantized + next.num_quantized(), tiles + next.num_tiles(),
                          parts + next.num_parts()};
   }
   auto* activations = activations_scratch.reserve(starts[count].inputs);
-  Quantized* quantized = quantized_scratch.reserve(starts[count].rows);
+  Quantized* quantized = quantized_scratch.reserve(starts[count].quantized);
   for (Index index = 0; index < count; ++index)
-    products[index].use_workspace(activations + starts[index].inputs, quantized + starts[index].rows);
+    products[index].use_workspace(activations + starts[index].inputs, quantized + starts[index].quantized);
 
   auto stage = [&](Index Start::*first_task, auto run_task) {
     pool.run(starts[count].*first_task, [=](Index task) {

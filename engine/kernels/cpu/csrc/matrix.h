@@ -5,30 +5,33 @@
 // The members of a stack, such as a layer's experts, lie as if their panels were those of one matrix.
 #pragma once
 
-#include <stdexcept>
 #include <type_traits>
 
 #include "pool.h"
-#include "quantize.h"
 #include "tile.h"
 
-template <class Format>
-constexpr bool kQuantized = std::is_same_v<Format, Int8>;
-
+// Every format has all these fields; pointers that it has no use for are null.
 template <class Format>
 struct Matrix {
-  using Weight = typename Format::Weight;
-  static constexpr int kWordInputs = 4 / sizeof(Weight);
-
   uint32_t* words;
-  float* scales;  // [panel][strip][output]; int8 only
-  float* biases;  // likewise; may be null
+  float* scales;           // [panel][strip][output]
+  float* biases;           // likewise
+  uint16_t* group_scales;  // float16 [panel][group][strip][output]
+  uint8_t* group_zeros;    // likewise
+  int32_t* order;          // [member][depth]: the input that each weight of a row multiplies
+  float* input_scales;     // [member][depth]: a factor for each input
   Index outputs, inputs;
+  Index depth;  // the weights in a row: as many as there are inputs, unless there is an order
   Index gated;
   Index stack;  // how many members there are; `outputs` counts those of one
+  Index group_size;
+  Index zero;       // of every group, unless they have their own
+  Index is_turned;  // see quantize.h
+  Format format;
 
-  Index padded_inputs() const { return round_up(inputs, kGroup); }
-  Index num_chunks() const { return padded_inputs() / kChunkInputs<Format>; }
+  Index padded_depth() const { return round_up(depth, kGroup); }
+  Index num_groups() const { return std::max<Index>(1, ceil_div(padded_depth(), group_size)); }
+  Index num_chunks() const { return padded_depth() / kChunkInputs<Format>; }
   Index panel_outputs() const { return gated ? kStrip : 2 * kStrip; }
   Index num_panels() const { return ceil_div(outputs, panel_outputs()); }
   Index strip_words() const { return num_chunks() * kStripChunk; }
@@ -39,8 +42,13 @@ struct Matrix {
   // Everything else here is about the first member, so this gives a matrix that begins at another.
   Matrix member(Index index) const {
     const Index panels = index * num_panels(), columns = panels * 2 * kStrip;
-    return {strip(panels, 0), scales ? scales + columns : nullptr, biases ? biases + columns : nullptr,
-            outputs, inputs, gated, stack};
+    auto skip = [](auto*& pointer, Index count) { pointer += pointer ? count : 0; };
+    Matrix moved = *this;
+    moved.words = strip(panels, 0);
+    skip(moved.scales, columns), skip(moved.biases, columns);
+    skip(moved.group_scales, columns * num_groups()), skip(moved.group_zeros, columns * num_groups());
+    skip(moved.order, index * depth), skip(moved.input_scales, index * depth);
+    return moved;
   }
 
   // An output's index among all the strips' outputs. `half` is 1 for the second matrix of a gated pair.
@@ -48,66 +56,47 @@ struct Matrix {
     return gated ? (output / kStrip * 2 + half) * kStrip + output % kStrip : output;
   }
 
-  // The rest of its words follow, `kStrip` apart.
-  uint32_t* first_word(Index column) const {
-    return strip(column / (2 * kStrip), column / kStrip % 2) + column % kStrip;
+  // An output's weights are kept in pieces of this many bytes.
+  static constexpr int kPieceBytes = std::is_same_v<Format, Fp8> ? 4 / Format::kPhases : 4;
+
+  // Gives the place of each byte of an output's weights.
+  auto bytes_of(Index column) const {
+    uint32_t* vector = strip(column / (2 * kStrip), column / kStrip % 2) + column % kStrip / kLanes * kLanes;
+    return [first = reinterpret_cast<uint8_t*>(vector) + column % kLanes * kPieceBytes](size_t byte) {
+      return first + byte / 4 * 4 * kStrip + byte % 4 / kPieceBytes * kPieceBytes * kLanes + byte % kPieceBytes;
+    };
+  }
+
+  // Of an output's first scale and zero. Those of its other groups follow, a panel's outputs apart.
+  Index first_group(Index column) const {
+    return column / (2 * kStrip) * num_groups() * 2 * kStrip + column % (2 * kStrip);
+  }
+
+  Groups<Format> groups(Index panel) const {
+    if constexpr (Format::kIsGrouped) {
+      const Index at = first_group(panel * 2 * kStrip);
+      const uint8_t* zeros = group_zeros ? group_zeros + at : nullptr;
+      return {format, group_size, group_scales + at, zeros, float(zero + Format::kWeightOffset), nullptr};
+    } else {
+      return {};
+    }
+  }
+
+  // A token's activations as the weights expect them, filled with zeros to `padded_depth()`. `spare` has that length.
+  const float* prepare(const float* row, float* spare) const {
+    if (order) {
+      for (Index at = 0; at < depth; ++at) spare[at] = row[order[at]];
+      row = spare;
+    }
+    if (input_scales) {
+      for (Index at = 0, left = depth; left > 0; at += kLanes, left -= kLanes)
+        store(spare + at, load_up_to(row + at, left) * load_up_to(input_scales + at, left));
+      row = spare;
+    }
+    if (is_turned) return turn_groups(row, depth, spare), spare;
+    if (depth == padded_depth()) return row;
+    if (row != spare) std::copy_n(row, depth, spare);
+    std::fill(spare + depth, spare + padded_depth(), 0.f);
+    return spare;
   }
 };
-
-inline float widen(uint16_t bfloat16) {
-  uint32_t bits = uint32_t(bfloat16) << 16;
-  return load<float>(&bits);
-}
-
-// Fill one half of one member from bfloat16 [outputs][inputs] weights and optional biases.
-template <class Format>
-void pack(Pool* pool, const Matrix<Format>* stack, Index member, Index half, const uint16_t* weights,
-          const float* biases) {
-  const Matrix<Format> matrix = stack->member(member);
-  const Index inputs = matrix.inputs, num_words = matrix.padded_inputs() / matrix.kWordInputs;
-  pool->run(ceil_div(matrix.outputs, kStrip), [&](Index strip) {
-    std::vector<typename Format::Weight> row(matrix.padded_inputs());
-    std::vector<float> wide(kQuantized<Format> ? inputs : 0);
-    for (Index output = strip * kStrip; output < std::min(matrix.outputs, (strip + 1) * kStrip); ++output) {
-      const uint16_t* source = weights + output * inputs;
-      Index column = matrix.column(output, half);
-      if constexpr (kQuantized<Format>) {
-        std::transform(source, source + inputs, wide.begin(), widen);
-        auto emit = [&](Index at, Ints values) { store(&row[at], __builtin_convertvector(values, Bytes)); };
-        matrix.scales[column] = quantize_row(wide.data(), inputs, emit).scale;
-      } else {
-        std::copy_n(source, inputs, row.begin());
-      }
-      uint32_t* words = matrix.first_word(column);
-      for (Index word = 0; word < num_words; ++word)
-        words[word * kStrip] = load<uint32_t>(&row[word * matrix.kWordInputs]);
-      if (biases) matrix.biases[column] = biases[output];
-    }
-  });
-}
-
-template <class Format>
-void embed(Pool* pool, const Matrix<Format>* matrix, const void* token_ids, Index id_bytes, Index tokens, float* out) {
-  auto token_id = [&](Index token) -> Index {
-    const char* at = static_cast<const char*>(token_ids) + token * id_bytes;
-    return id_bytes == 4 ? load<int32_t>(at) : load<int64_t>(at);
-  };
-  for (Index token = 0; token < tokens; ++token)
-    if (token_id(token) < 0 || token_id(token) >= matrix->outputs)
-      throw std::out_of_range("a token id is outside the vocabulary");
-
-  pool->run_rows(tokens, matrix->inputs, [&](Index token) {
-    static thread_local Scratch<float> scratch;
-    const Index padded = matrix->padded_inputs();
-    float* row = scratch.reserve(padded);
-    const uint32_t* words = matrix->first_word(token_id(token));
-    for (Index at = 0; at < padded; at += matrix->kWordInputs) {
-      typename Format::Weight weights[Matrix<Format>::kWordInputs];
-      store(weights, words[at / matrix->kWordInputs * kStrip]);
-      for (int i = 0; i < matrix->kWordInputs; ++i)
-        row[at + i] = kQuantized<Format> ? weights[i] * matrix->scales[token_id(token)] : widen(weights[i]);
-    }
-    if (kQuantized<Format>) turn_groups(row, padded, row);
-    std::copy_n(row, matrix->inputs, out + token * matrix->inputs);
-  });
-}

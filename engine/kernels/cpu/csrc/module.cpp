@@ -8,8 +8,10 @@
 #include "conv.h"
 #include "experts.h"
 #include "gated_norm.h"
+#include "int4.h"
 #include "linear.h"
 #include "mla.h"
+#include "pack.h"
 #include "routing.h"
 #include "sampling.h"
 #include "scan.h"
@@ -94,17 +96,20 @@ PyObject* cpu_features(PyObject*, PyObject*) {
   return PyUnicode_FromString(found.c_str());
 }
 
+#define FORMAT_METHODS(Format, name)                                        \
+  method<pack<Format>>("pack_" name), method<embed<Format>>("embed_" name), \
+      method<linear<Format>>("linear_" name), method<moe<Format>>("moe_" name)
+
 PyMethodDef methods[] = {
     {"cpu_features", cpu_features, METH_NOARGS, nullptr},
     {"new_pool", new_pool, METH_O, nullptr},
-    method<pack<Bfloat16>>("pack_bfloat16"),
-    method<pack<Int8>>("pack_int8"),
-    method<embed<Bfloat16>>("embed_bfloat16"),
-    method<embed<Int8>>("embed_int8"),
-    method<linear<Bfloat16>>("linear_bfloat16"),
-    method<linear<Int8>>("linear_int8"),
-    method<moe<Bfloat16>>("moe_bfloat16"),
-    method<moe<Int8>>("moe_int8"),
+    FORMAT_METHODS(Bfloat16, "bfloat16"),
+    FORMAT_METHODS(Int8, "int8"),
+    FORMAT_METHODS(GroupedInt8, "grouped_int8"),
+    FORMAT_METHODS(Fp8, "fp8"),
+    FORMAT_METHODS(Int4, "int4"),
+    method<sum_input_shares>("sum_input_shares"),
+    method<quantize_int4>("quantize_int4"),
     method<route>("route"),
     method<rms_norm>("rms_norm"),
     method<layer_norm>("layer_norm"),

@@ -1,8 +1,8 @@
-// Rows of floats as 8-bit integers with one scale a row: the same recipe for a weight's rows and for tokens.
+// Runs of floats as 8-bit integers with one scale: the same recipe for a weight's rows and for tokens.
 //
 // A few channels of a model's activations are far larger than the rest, and would leave the rest no precision. So
-// each group of channels is first turned by a Hadamard matrix, which spreads a spike over the group. Both sides of a
-// product are turned alike and the turn is orthogonal, so the product is unchanged.
+// where we quantize the weights ourselves, each group of channels is first turned by a Hadamard matrix, which spreads a
+// spike over the group. Both sides of a product are turned alike and the turn is orthogonal, so the product is unchanged.
 #pragma once
 
 #include "simd.h"
@@ -19,11 +19,10 @@ INLINE Floats mix_lanes(Floats values) {
   }
 }
 
-// Turn `length` floats, filled with zeros to whole groups; return the largest magnitude. A second turn undoes it.
-inline float turn_groups(const float* from, Index length, float* to) {
+// Turn `length` floats, filled with zeros to whole groups; `to` may be `from`. A second turn undoes it.
+inline void turn_groups(const float* from, Index length, float* to) {
   constexpr int kVectors = kGroup / kLanes;
   static_assert(kGroup == 8 * 8);
-  Floats largest{};
   for (Index at = 0; at < length; at += kGroup) {
     Floats group[kVectors];
     UNROLLED for (int v = 0; v < kVectors; ++v)
@@ -34,12 +33,8 @@ inline float turn_groups(const float* from, Index length, float* to) {
           Floats low = group[v ^ distance], high = group[v];
           group[v ^ distance] = low + high, group[v] = low - high;
         }
-    UNROLLED for (int v = 0; v < kVectors; ++v) {
-      store(to + at + v * kLanes, group[v]);
-      largest = maximum(magnitude(group[v]), largest);
-    }
+    UNROLLED for (int v = 0; v < kVectors; ++v) store(to + at + v * kLanes, group[v]);
   }
-  return max_of(largest);
 }
 
 struct Quantized {
@@ -47,16 +42,15 @@ struct Quantized {
   float total = 0;  // of the integers
 };
 
-// Hand the row's integers to `emit(position, vector)`.
+// Hand the integers of the row's values from `start` to `end`, which are whole vectors, to `emit(position, vector)`.
 template <class Emit>
-INLINE Quantized quantize_row(const float* row, Index length, Emit emit) {
-  static thread_local Scratch<float> scratch;
-  Index padded = round_up(length, kGroup);
-  float* turned = scratch.reserve(padded);
-  float largest = std::max(turn_groups(row, length, turned), 1e-30f);
-  Floats factor = splat(127 / largest), totals{};
-  for (Index at = 0; at < padded; at += kLanes) {
-    Floats rounded = multiply_add(load(turned + at), factor, splat(kRounder));
+INLINE Quantized quantize_run(const float* row, Index start, Index end, Emit emit) {
+  Floats peaks{}, totals{};
+  for (Index at = start; at < end; at += kLanes) peaks = maximum(magnitude(load(row + at)), peaks);
+  const float largest = std::max(max_of(peaks), 1e-30f);
+  const Floats factor = splat(127 / largest);
+  for (Index at = start; at < end; at += kLanes) {
+    Floats rounded = multiply_add(load(row + at), factor, splat(kRounder));
     totals += rounded - kRounder;
     emit(at, (Ints)((Words)rounded - (Words)splat(kRounder)));
   }

@@ -142,6 +142,29 @@ INLINE Shorts to_bfloat16(Floats values) {
 #endif
 }
 
+INLINE Floats widen_bytes(const uint8_t* from) {
+#if defined(__AVX512F__)
+  const Ints values = (Ints)_mm512_maskz_cvtepu8_epi32(0xffff, load<__m128i>(from));
+#elif defined(__AVX2__)
+  const Ints values = (Ints)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
+#else
+  const Ints values{from[0], from[1], from[2], from[3]};
+#endif
+  return __builtin_convertvector(values, Floats);
+}
+
+// Of finite numbers.
+INLINE Floats widen_float16(Shorts halves) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtph_ps(0xffff, (__m256i)halves);
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps((__m128i)halves);
+#else
+  Words bits = __builtin_convertvector(halves, Words);
+  return (Floats)((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * 0x1p112f;
+#endif
+}
+
 // Working memory that only grows, aligned to a cache line. Its contents are not kept from one use to the next.
 template <class Item>
 class Scratch {
