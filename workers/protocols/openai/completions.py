@@ -49,6 +49,9 @@ def completions(call: Call, context: Context) -> Job:
         if asked.logprobs is not None and (prompt_logprobs is None or 0 <= prompt_logprobs < asked.logprobs):
             prompt_logprobs = asked.logprobs
     max_tokens = asked.max_tokens
+    if max_tokens == -1 and asked.n_predict is None:
+        # A chat ends by itself. A completion may not, and here -1 is as likely to be a length that was miscomputed.
+        raise ValueError("max_tokens must be at least 0, not -1: send null for no limit")
     if "max_tokens" not in call.body and asked.n_predict is None:
         max_tokens = max(_DEFAULT_MAX_TOKENS, asked.min_tokens or 0)
     return Job(

@@ -17,7 +17,7 @@ OF_NULL = Grammar("json_schema", '{"type":"null"}')
     [
         ({"max_tokens": 256.0, "top_k": "5", "ignore_eos": 1}, {"max_tokens": 256, "top_k": 5, "ignore_eos": True}),
         ({"temperature": "0.7", "ignore_eos": "false"}, {"temperature": 0.7, "ignore_eos": False}),
-        ({"max_tokens": -1, "seed": -1}, {"max_tokens": None, "seed": None}),
+        ({"n_predict": -1, "seed": -1}, {"max_tokens": None, "seed": None}),
         ({"max_tokens": 2**53 - 1, "seed": -2}, {"max_tokens": None, "seed": -2}),
         ({"n_predict": 7, "repeat_penalty": 1.1}, {"max_tokens": 7, "repetition_penalty": 1.1}),
         ({"logprobs": False}, {"logprobs": None}),
@@ -35,6 +35,12 @@ OF_NULL = Grammar("json_schema", '{"type":"null"}')
 def test_sampling_fields(route, given, meant):
     sampling = started(route, {"messages": HELLO, "prompt": "Hi", "max_tokens": 1} | given).sampling
     assert {name: getattr(sampling, name) for name in meant} == meant
+
+
+def test_minus_one_lifts_the_limit_of_a_chat_but_not_of_a_completion():
+    assert started(CHAT, {"messages": HELLO, "max_tokens": -1}).sampling.max_tokens is None
+    with pytest.raises(ValueError, match="send null for no limit"):
+        started(COMPLETIONS, {"prompt": "Hi", "max_tokens": -1})
 
 
 @pytest.mark.parametrize("wrong", [{"max_tokens": 2.5}, {"temperature": "nan"}, {"stream": 2}, {"typical_p": 0.5}])
