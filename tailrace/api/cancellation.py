@@ -14,7 +14,7 @@ def call_if_task_ends_cancelled(callback: Callable[[], None]) -> None:
 
     def look_again() -> None:
         if task.cancelling():
-            task.add_done_callback(lambda _: task.cancelled() and callback())
+            task.add_done_callback(lambda _: callback() if task.cancelled() else None)
 
     task.get_loop().call_soon(look_again)
 

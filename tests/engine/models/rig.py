@@ -8,6 +8,7 @@ import torch
 import transformers
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
+from transformers.initialization import no_init_weights
 
 from tailrace.engine.kernels.backend import TOKENS_PER_BLOCK
 from tailrace.engine.kernels.batches import paged_batch, states_in_place
@@ -76,7 +77,9 @@ def on_ranks(size, work):
     if size == 1:
         return [work(SingleRank())]
     barrier, shares = threading.Barrier(size, timeout=60), [None] * size
-    with ThreadPoolExecutor(size) as pool:
+    # A tower is built with torch's initializers swapped out, and two threads may each put back the other's stand-ins.
+    # Around them all, this puts back the real ones, without which later tests would get weights of stale memory.
+    with no_init_weights(), ThreadPoolExecutor(size) as pool:
         return list(pool.map(work, [ThreadGroup(rank, barrier, shares) for rank in range(size)]))
 
 

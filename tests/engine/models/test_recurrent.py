@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tailrace.engine.kernels import select_backend
+from tailrace.engine.kernels.cpu.levels import choose_level
 from tailrace.engine.layers.scan import ScanHeads
 from tailrace.engine.models.registry import FAMILIES
 from tests.engine.models import rig
@@ -80,7 +81,8 @@ def test_the_cpu_kernels_give_the_same_bits_however_the_tokens_are_batched(tmp_p
 
     alone, chunked, untaped = (torch.cat(parts, dim=1) for parts in zip(*rig.on_ranks(size, logits), strict=True))
     assert torch.equal(chunked, alone) and torch.equal(untaped, alone)
-    assert (alone - expected).abs().median() < 0.01  # attention's cache is bfloat16
+    # Attention's cache is bfloat16, and at one level so are the inputs of every product.
+    assert (alone - expected).abs().median() < (0.02 if choose_level() == "avx512_bf16" else 0.01)
 
 
 @settings(derandomize=True, deadline=None)

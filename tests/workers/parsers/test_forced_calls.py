@@ -3,6 +3,7 @@
 import json
 import random
 from functools import cache
+from itertools import islice
 from tempfile import TemporaryDirectory
 
 import jsonschema
@@ -138,8 +139,8 @@ def test_whatever_the_grammar_allows_is_read_as_valid_calls(dialect, has_tags):
     syntax, chance = dialect.calls[0], random.Random(0)
     model = Held(grammar_of(syntax), has_tags)
     liked = written(syntax, ("water", GOOD | {"note": "a"})) + written(syntax, ("log", {"a": 1}))
-    texts = [text for _ in range(4) if (text := model.babble(chance, liked))]
-    assert texts
+    texts = list(islice(filter(None, (model.babble(chance, liked) for _ in range(50))), 3))
+    assert len(texts) == 3
     for text in texts:
         content, _, calls = parse(dialect, [text], tools=tools_with(**SCHEMAS))
         assert calls and not content, text
