@@ -51,6 +51,13 @@ Port = Annotated[int, Meta(ge=0, le=65535)]
 Seed = Annotated[int, Meta(ge=0, le=2**62)]
 Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 _DTYPE_ALIASES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
+_QUANTIZATION_ALIASES = {  # vLLM also names a format by the kernel that it would use
+    "none": None,
+    **dict.fromkeys(("awq_marlin", "auto_awq"), "awq"),
+    **dict.fromkeys(("gptq_marlin", "auto_gptq"), "gptq"),
+    "modelopt_fp4": "modelopt",
+    "fbgemm_fp8": "fp8",
+}
 
 
 class MediaLimit(Struct, frozen=True):
@@ -99,13 +106,13 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         About("model", "type of the weights", value_aliases=_DTYPE_ALIASES),
     ] = "auto"
     quantization: Annotated[
-        Literal["int8"] | None,
+        Literal["int8", "int4", "fp8", "awq", "gptq", "compressed-tensors", "modelopt", "mxfp4"] | None,
         About(
             "model",
-            "quantize the weights while loading",
+            "int8, int4 or fp8: quantize the weights while loading; the others only confirm a checkpoint's format",
             short_flag="-q",
             aliases=("quantize",),
-            value_aliases={"none": None},
+            value_aliases=_QUANTIZATION_ALIASES,
         ),
     ] = None
     load_format: Annotated[Literal["auto", "safetensors", "dummy"], About("model", "dummy: random weights")] = "auto"
@@ -178,6 +185,10 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         ),
     ] = None
     kv_cache_tokens: Annotated[Count | None, About("scheduling", "size of the KV cache (default: by memory)")] = None
+    kv_cache_dtype: Annotated[
+        Literal["auto", "fp8", "bfloat16", "float16"],
+        About("scheduling", "fp8 halves the KV cache", value_aliases={"fp8_e4m3": "fp8"}),
+    ] = "auto"
     enable_prefix_caching: Annotated[bool, About("scheduling", "reuse the cache of prompts seen before")] = True
     async_scheduling: Annotated[
         bool | None, About("scheduling", "plan the next step while this one runs (default: by device)")

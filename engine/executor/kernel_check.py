@@ -56,7 +56,7 @@ def _fill(cache: LayerCache, random: torch.Generator) -> None:
     parts = [cache.states[_SOURCE_SLOT]] if isinstance(cache, StateCache) else vars(cache).values()
     for part in parts:
         if isinstance(part, Tensor):
-            part.normal_(generator=random)
+            part.copy_(torch.randn(part.shape, generator=random, device=part.device))
 
 
 def _batch(prefix: int, lengths: list[int], device: torch.device) -> PagedBatch:

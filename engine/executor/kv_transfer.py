@@ -1,5 +1,6 @@
 """A rank's part in moving KV blocks between engines. What another engine sent is checked before it is written."""
 
+import logging
 import math
 import warnings
 from collections import defaultdict
@@ -11,11 +12,12 @@ from torch import Tensor
 
 from tailrace.engine.executor.cache_layout import TableView
 from tailrace.engine.executor.model_runner import ModelRunner
-from tailrace.engine.kernels.caches import BlockCache
+from tailrace.engine.kernels.caches import FP8, BlockCache
 from tailrace.ipc.cache_spec import State
 from tailrace.ipc.kv_transfer import FromKvTransfer, Piece, RankDone, ReadBlocks, ToRank, WritePiece
 
-_DTYPES = {str(dtype): dtype for dtype in (torch.bfloat16, torch.float16, torch.float32)}
+log = logging.getLogger(__name__)
+_DTYPES = {str(dtype): dtype for dtype in (torch.bfloat16, torch.float16, torch.float32, FP8)}
 
 
 class _Layer(NamedTuple):
@@ -28,7 +30,7 @@ class KvTransferWorker:
     """Reads a producer's blocks out as pieces, and writes pieces into a consumer's blocks."""
 
     def __init__(self, runner: ModelRunner, incarnation: int, send: Callable[[object], object]) -> None:
-        self._device = runner.device
+        self._device, self._is_fp8 = runner.device, runner.backend.cache_dtype == FP8
         self._layers = [
             _Layer(cache, runner.model.kv_heads(spec), runner.layout.views[cache.group])
             for spec, cache in zip(runner.model.cache_specs, runner.caches, strict=True)
@@ -65,6 +67,10 @@ class KvTransferWorker:
         layer, shape, dtype = self._layers[piece.layer], piece.shape, _DTYPES.get(piece.dtype)
         blocks = self._indices(layer, message.blocks)
         if dtype is None or shape[1:] != self._block_shape(piece.layer) or shape[0] < max(len(blocks), 1):
+            return
+        if (dtype == FP8) != self._is_fp8:  # only one side's keys and values would be over the checkpoint's scales
+            if (piece.layer, piece.kv_head) == (0, 0):
+                log.warning("KV blocks are refused from an engine with another --kv-cache-dtype")
             return
         if len(piece.data) != math.prod(shape) * dtype.itemsize:
             return

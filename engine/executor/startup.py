@@ -23,7 +23,9 @@ from tailrace.engine.executor.structured_output.constraints import Constraints
 from tailrace.engine.executor.warmup import measure_step_cost, warm_up
 from tailrace.engine.kernels import Backend, select_backend, usable_cores
 from tailrace.engine.models import Model, load_model
+from tailrace.engine.quantization import quantization_at_load
 from tailrace.ipc.cache_spec import State
+from tailrace.ipc.checkpoint import quantization_config
 from tailrace.ipc.control import Start
 from tailrace.ipc.plans import Capacity
 
@@ -55,7 +57,10 @@ def _load_rank(start: Start, on_progress: Callable[[int, int], None]) -> Rank:
     steps_in_flight = sizes.steps_in_flight(settings, device.type)
     num_threads = settings.num_threads or max(1, usable_cores() // start.num_local_ranks)
     invariant = bool(settings.batch_invariant)
-    backend = select_backend(settings.backend, device, settings.dtype, settings.quantization, num_threads, invariant)
+    quantization = quantization_at_load(settings.quantization, quantization_config(start.model.folder))
+    backend = select_backend(
+        settings.backend, device, settings.dtype, quantization, num_threads, invariant, settings.kv_cache_dtype
+    )
     rendezvous = Rendezvous(start)
     group = rendezvous.form_group(device)
     draft = _load_draft(start, backend) if group.rank == 0 else None

@@ -91,6 +91,7 @@ class AttentionSpec:
     sinks: Tensor | None = None  # float32 [heads]: one more score in each head's softmax, which has no value
     has_gate: bool = False  # each query head is followed by as many gates, whose sigmoids multiply its output
     writes_cache: bool = True  # if not, there are only queries, and an earlier layer has cached this step's tokens
+    cache_scales: Tensor | None = None  # float32 [kv_heads, 2]: each one's keys and values are cached over these
 
     @property
     def num_heads(self) -> int:
@@ -122,6 +123,7 @@ class MlaSpec:
     norm_weight: Tensor  # float32 [rank]
     eps: float
     scale: float
+    cache_scale: float = 1.0  # latents are cached over this
 
 
 Forward = Callable[[Tensor, PagedBatch, list[LayerCache]], Tensor]
@@ -134,7 +136,7 @@ class Backend(ABC):
     name: str
     device: torch.device
     dtype: torch.dtype  # of activations; norm weights are float32, and packed weights may be narrower
-    cache_dtype: torch.dtype
+    cache_dtype: torch.dtype  # may be set to FP8 before a model is loaded
     recurrent: RecurrentKernels
     is_capturable = False  # no operation makes the host wait for the device, so a pass may go in a CUDA graph
     is_batch_invariant = False  # a row has the same bits whatever else is in the batch, and however a prompt is chunked

@@ -3,7 +3,15 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
+
+FP8 = torch.float8_e4m3fn
+
+
+def narrowed(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """FP8 has no infinity, so what is too large for it stops at its largest number."""
+    return (values.float().clamp(-448, 448) if dtype == FP8 else values).to(dtype)
 
 
 class LayerCache:
@@ -19,7 +27,7 @@ class BlockCache(LayerCache, ABC):
     def read_blocks(self, blocks: Tensor, kv_head: int) -> Tensor:
         """One head of the given blocks, as `[blocks, 2 (key, value), TOKENS_PER_BLOCK, head_dim]`.
 
-        Latents count as one head, and come as `[blocks, 1, TOKENS_PER_BLOCK, size]`.
+        Latents count as one head, and come as `[blocks, 1, TOKENS_PER_BLOCK, size]`. No scale is applied.
         """
 
     @abstractmethod
@@ -45,7 +53,7 @@ class LatentCache(BlockCache):
         return self.latents[blocks, None]
 
     def write_blocks(self, blocks: Tensor, kv_head: int, contents: Tensor) -> None:
-        self.latents[blocks] = contents[:, 0].to(self.latents)
+        self.latents[blocks] = narrowed(contents[:, 0].to(self.latents.device), self.latents.dtype)
 
 
 @dataclass(eq=False)

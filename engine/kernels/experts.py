@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tailrace.engine.kernels.activation import SILU, Activation
-from tailrace.engine.kernels.quantized import Weight, expanded
+from tailrace.engine.kernels.quantized import QuantizedStack, Weight, expanded
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -85,8 +85,9 @@ class Experts:
 
 @dataclass(frozen=True, slots=True)
 class PlainExperts(Experts):
-    up: Tensor  # [own experts, width, hidden]; if gated [own experts, 2 * width, hidden], with the gate's rows first
-    down: Tensor  # [own experts, hidden, width]
+    # [own experts, width, hidden]; if gated [own experts, 2 * width, hidden], with the gate's rows first
+    up: Tensor | QuantizedStack
+    down: Tensor | QuantizedStack  # [own experts, hidden, width]
     up_bias: Tensor | None  # [own experts, rows of `up`]
     down_bias: Tensor | None
 
@@ -146,11 +147,10 @@ def mix_experts(
     for number in sorted(set(chosen.flatten().tolist()).intersection(spec.own)):
         index, (rows, choices) = number - spec.own.start, torch.where(chosen == number)
         up_bias, down_bias = (None if each is None else each[index] for each in (experts.up_bias, experts.down_bias))
-        inner = functional.linear(x[rows], experts.up[index], up_bias)
+        up, down = (expanded(stack[index]).to(x.dtype) for stack in (experts.up, experts.down))
+        inner = functional.linear(x[rows], up, up_bias)
         inner = spec.activation.gated(*inner.chunk(2, dim=-1)) if spec.is_gated else spec.activation(inner)
-        total.index_add_(
-            0, rows, functional.linear(inner, experts.down[index], down_bias) * weights[rows, choices, None]
-        )
+        total.index_add_(0, rows, functional.linear(inner, down, down_bias) * weights[rows, choices, None])
     if shared is not None:
         total += shared if shared_gate is None else shared * shared_gate.float().sigmoid()
     return total.to(x.dtype)

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from tailrace.engine.kernels.caches import FP8
 from tailrace.engine.kernels.quantized import Weight8
 
-FP8 = torch.float8_e4m3fn
 BAND_WEIGHTS = 1 << 20  # so many are widened to float32 at a time
 
 

@@ -20,7 +20,7 @@ from tailrace.engine.kernels.backend import (
     PagedBatch,
     SplitNorm,
 )
-from tailrace.engine.kernels.caches import KvCache, LatentCache
+from tailrace.engine.kernels.caches import KvCache, LatentCache, narrowed
 from tailrace.engine.kernels.experts import (
     Experts,
     ExpertsSpec,
@@ -33,13 +33,22 @@ from tailrace.engine.kernels.experts import (
 )
 from tailrace.engine.kernels.memory import zeros
 from tailrace.engine.kernels.plain_recurrent import PlainRecurrent
-from tailrace.engine.kernels.quantized import Weight, expanded, fuse
+from tailrace.engine.kernels.quantized import QuantizedStack, Weight, expanded, fuse
 
 
 @dataclass(frozen=True, slots=True)
 class PlainMatrix(Matrix):
     weight: Tensor  # [outputs, inputs]; of a gated pair, the gate's rows and then the other's
     bias: Tensor | None
+
+
+@dataclass(frozen=True, slots=True)
+class QuantizedMatrix(Matrix):
+    """As the CUDA back end holds one. To check a kernel, or to stand in for it, the twin expands it at each use."""
+
+    weight: QuantizedStack
+    bias: Tensor | None
+    library_scales: Tensor | None = None  # see cuda/fp8_products.py
 
 
 @dataclass(eq=False)
@@ -51,7 +60,8 @@ class PlainCache(KvCache):
         return torch.stack([self.keys[blocks, kv_head], self.values[blocks, kv_head]], dim=1)
 
     def write_blocks(self, blocks: Tensor, kv_head: int, contents: Tensor) -> None:
-        self.keys[blocks, kv_head], self.values[blocks, kv_head] = contents.to(self.keys).unbind(1)
+        stored = narrowed(contents.to(self.keys.device), self.keys.dtype)
+        self.keys[blocks, kv_head], self.values[blocks, kv_head] = stored.unbind(1)
 
     def alias(self, num_kv_heads: int, head_dim: int, first_block: int) -> KvCache:
         shape = (-1, num_kv_heads, TOKENS_PER_BLOCK, head_dim)
@@ -87,10 +97,14 @@ class PlainBackend(Backend):
         return torch.empty(tensor.shape, dtype=self.dtype, device=self.device).copy_(tensor)
 
     def embed(self, token_ids: Tensor, matrix: Matrix) -> Tensor:
+        if isinstance(matrix, QuantizedMatrix):
+            return matrix.weight[0][token_ids].expand().to(self.dtype)
         assert isinstance(matrix, PlainMatrix)
         return functional.embedding(token_ids, matrix.weight)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        if isinstance(matrix, QuantizedMatrix):
+            return functional.linear(x, matrix.weight[0].expand().to(x.dtype), matrix.bias)
         assert isinstance(matrix, PlainMatrix)
         return functional.linear(x, matrix.weight, matrix.bias)
 
@@ -167,8 +181,10 @@ class PlainBackend(Backend):
             if norm and norm.norms_values:
                 values = functional.rms_norm(values.float(), (spec.head_dim,), eps=norm.eps)
             blocks, offsets = slots // TOKENS_PER_BLOCK, slots % TOKENS_PER_BLOCK
-            cache.keys[blocks, :, offsets] = keys.to(cache.keys.dtype)
-            cache.values[blocks, :, offsets] = values.to(cache.values.dtype)
+            if spec.cache_scales is not None:
+                keys, values = keys / spec.cache_scales[:, :1], values / spec.cache_scales[:, 1:]
+            cache.keys[blocks, :, offsets] = narrowed(keys, cache.keys.dtype)
+            cache.values[blocks, :, offsets] = narrowed(values, cache.values.dtype)
 
         output: Tensor = queries.new_empty(queries.shape)
         starts = batch.query_starts.tolist()
@@ -192,7 +208,9 @@ class PlainBackend(Backend):
         (num_heads, rank, nope_dim), angles = spec.to_latent.weight.shape, spec.rotary[batch.positions]
         normed = functional.rms_norm(latents[:, :rank].float(), (rank,), spec.norm_weight, spec.eps)
         latents = torch.cat([normed, rotate(latents[:, None, rank:], angles)[:, 0]], dim=1)
-        cache.latents.flatten(0, 1)[batch.slots[cache.group]] = latents.to(cache.latents.dtype)
+        cache.latents.flatten(0, 1)[batch.slots[cache.group]] = narrowed(
+            latents / spec.cache_scale, cache.latents.dtype
+        )
 
         heads = queries.unflatten(1, (num_heads, -1))
         absorbed = torch.einsum("thn,hrn->thr", heads[..., :nope_dim], spec.to_latent.weight)
@@ -201,7 +219,7 @@ class PlainBackend(Backend):
         for sequence, length in enumerate(batch.context_lengths.tolist()):
             rows = slice(starts[sequence], starts[sequence + 1])
             blocks = batch.block_tables[cache.group][sequence, : -(-length // TOKENS_PER_BLOCK)]
-            seen = cache.latents[blocks].flatten(0, 1)[:length].float()
+            seen = cache.latents[blocks].flatten(0, 1)[:length].float() * spec.cache_scale
             tokens = torch.arange(length, device=self.device)
             is_later = tokens > tokens[length - (rows.stop - rows.start) :, None, None]
             scores = (heads[rows].float() @ seen.T).mul_(spec.scale).masked_fill_(is_later, -torch.inf)
@@ -243,6 +261,9 @@ def _attend(
         stored[blocks].transpose(0, 1).flatten(1, 2)[list(spec.kv_head_of), seen].to(queries.dtype)
         for stored in (cache.keys, cache.values)
     )  # each [heads, tokens seen, head_dim]
+    if spec.cache_scales is not None:
+        scales = spec.cache_scales[list(spec.kv_head_of), :, None, None]
+        keys, values = (keys * scales[:, 0]).to(queries.dtype), (values * scales[:, 1]).to(queries.dtype)
     tokens = torch.arange(oldest, context_length, device=queries.device)
     own, window = tokens[-len(queries) :, None], spec.window or context_length
     first = own - own % window if spec.is_chunked else own - window + 1

@@ -8,6 +8,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import cache
 from typing import Self
 
 import torch
@@ -114,13 +115,37 @@ class Weight4(QuantizedWeight):
     def kind(self) -> Hashable:
         return super(Weight4, self).kind, self.table  # a bare super() fails in a dataclass with slots
 
+    def nibbles(self) -> Tensor:
+        """`[outputs, columns]`."""
+        return unpack_nibbles(self.codes)
+
     def _values(self) -> Tensor:
-        table = torch.tensor(self.table, device=self.codes.device)
-        values = table[unpack_nibbles(self.codes).int()]
+        table = _on_device(self.table, self.codes.device)
+        values = table[self.nibbles().int()]
         if self.zeros is not None:
             values -= self._by_column(table[self.zeros.int()])
         values *= self._by_column(self.scales)
         return values if self.output_scales is None else values.mul_(self.output_scales[:, None])
+
+
+@cache
+def _on_device(table: tuple[float, ...], device: torch.device) -> Tensor:
+    """Copied once, since a CUDA graph can't hold a copy from the host."""
+    return torch.tensor(table, device=device)
+
+
+@dataclass(frozen=True, slots=True)
+class QuantizedStack:
+    """Weights of one kind and shape, such as a layer's experts."""
+
+    rows: QuantizedWeight  # the outputs of all of them, end to end
+    count: int
+    orders: Tensor | None  # int32 [count, columns]: each one's `order`
+
+    def __getitem__(self, member: int) -> QuantizedWeight:
+        outputs = len(self.rows) // self.count
+        own = self.rows[member * outputs : (member + 1) * outputs]
+        return own if self.orders is None else replace(own, order=self.orders[member])
 
 
 Weight = Tensor | QuantizedWeight  # a tensor is `[outputs, inputs]`, of any floating dtype, strides and device

@@ -6,6 +6,7 @@ import torch
 
 from tailrace.engine.kernels import cuda
 from tailrace.engine.kernels.backend import Backend
+from tailrace.engine.kernels.caches import FP8
 from tailrace.engine.kernels.cpu.backend import CpuBackend
 from tailrace.engine.kernels.cpu.levels import choose_level
 from tailrace.engine.kernels.plain import PlainBackend
@@ -15,6 +16,7 @@ logger = logging.getLogger(__name__)
 
 NAMES = ("auto", "plain", "cpu", "cuda")
 DTYPES = {"auto": None, "bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+QUANTIZATIONS = {"int8": ("cpu",), "int4": ("cpu",), "fp8": ("cpu", "cuda")}  # and the kernels that have each
 
 
 def select_backend(
@@ -24,14 +26,30 @@ def select_backend(
     quantization: str | None = None,
     num_threads: int | None = None,
     batch_invariant: bool = False,
+    kv_cache_dtype: str = "auto",
 ) -> Backend:
     """`dtype` is the precision asked of the weights. `num_threads` is this rank's share; by default, every core."""
-    device = torch.device(device)
-    weight_dtype = _parse_dtype(dtype)
+    backend = _select(name, torch.device(device), _parse_dtype(dtype), quantization, num_threads, batch_invariant)
+    own = str(backend.cache_dtype).removeprefix("torch.")
+    if kv_cache_dtype == "fp8":
+        backend.cache_dtype = FP8
+    elif kv_cache_dtype not in ("auto", own):
+        raise ValueError(f"--kv-cache-dtype {kv_cache_dtype} cannot be honoured: these kernels cache {own} or fp8")
+    return backend
+
+
+def _select(
+    name: str,
+    device: torch.device,
+    weight_dtype: torch.dtype | None,
+    quantization: str | None,
+    num_threads: int | None,
+    batch_invariant: bool,
+) -> Backend:
     if name not in NAMES:
         raise ValueError(f"unknown kernels {name!r}; choose from {', '.join(NAMES)}")
-    if quantization not in (None, "int8"):
-        raise ValueError(f"unknown quantization {quantization!r}; only int8 is supported")
+    if quantization is not None and quantization not in QUANTIZATIONS:
+        raise ValueError(f"unknown quantization {quantization!r}; choose from {', '.join(QUANTIZATIONS)}")
     if name in ("cpu", "cuda") and name != device.type:
         raise ValueError(f"the {name} kernels cannot run on device {device.type}")
     if batch_invariant and name == "plain":
@@ -53,15 +71,18 @@ def select_backend(
             if batch_invariant:
                 raise ValueError(f"--batch-invariant needs the cpu kernels: {reason}") from None
             logger.warning("Running on plain torch instead of the CPU kernels, several times slower: %s", reason)
-    if quantization:
-        raise ValueError(f"quantization {quantization} needs the cpu kernels, not {name} on device {device.type}")
+    if quantization and (name == "plain" or device.type not in QUANTIZATIONS[quantization]):
+        kernels = " or ".join(QUANTIZATIONS[quantization])
+        raise ValueError(f"quantization {quantization} needs the {kernels} kernels, not {name} on device {device.type}")
 
     torch.set_num_threads(num_threads)
     if device.type == "cpu":
         return PlainBackend(device, weight_dtype or torch.float32)
     if name == "plain" or device.type != "cuda":
         return PlainBackend(device, weight_dtype or torch.bfloat16)
-    return cuda.load_backend(device, weight_dtype or torch.bfloat16, name == "cuda", batch_invariant)
+    return cuda.load_backend(
+        device, weight_dtype or torch.bfloat16, name == "cuda", batch_invariant, bool(quantization)
+    )
 
 
 class _Unavailable(Exception):
@@ -70,7 +91,7 @@ class _Unavailable(Exception):
 
 def _load_cpu(weight_dtype: torch.dtype | None, quantization: str | None, num_threads: int) -> Backend:
     if weight_dtype not in (None, torch.bfloat16):
-        raise _Unavailable(f"they hold weights as bfloat16 or int8, not as {weight_dtype}")
+        raise _Unavailable(f"they hold weights as bfloat16 or quantized, not as {weight_dtype}")
     try:
         backend = CpuBackend(choose_level(), num_threads, quantization or "bfloat16")
     except ImportError as error:

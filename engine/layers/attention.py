@@ -6,6 +6,7 @@ from typing import NamedTuple, TypedDict, Unpack
 from torch import Tensor
 
 from tailrace.engine.kernels.backend import AttentionSpec, HeadNorm, LayerCache, PagedBatch
+from tailrace.engine.layers.cache_scales import read_cache_scales
 from tailrace.engine.layers.layer import Layer
 from tailrace.engine.layers.linear import column_parallel, row_parallel
 from tailrace.engine.layers.loader import Loader
@@ -66,9 +67,15 @@ class Attention(Layer):
             key_weight = query_weight if cache_of else norm.like(loader.at("k_norm"), head_dim).weight
             options["head_norm"] = HeadNorm(query_weight, key_weight, norm.eps, v_norm)
         own_sinks = loader.vector("sinks", num_heads)[own.queries.start : own.queries.stop].clone() if sinks else None
-        spec = AttentionSpec(own.kv_head_of, head_dim, head_dim**-0.5, rotary, sinks=own_sinks)
+        scales = read_cache_scales(loader, num_kv_heads)
+        if isinstance(cache_of, Attention):
+            scales = cache_of._spec.cache_scales
+        elif scales is not None:
+            scales = scales[own.kv.start : own.kv.stop].to(self.backend.device, copy=True)
+        spec = AttentionSpec(own.kv_head_of, head_dim, head_dim**-0.5, rotary, sinks=own_sinks, cache_scales=scales)
         self.rotary = rotary
-        self._spec = spec = replace(spec, writes_cache=cache_of is None, **options)
+        spec = replace(spec, writes_cache=cache_of is None, **options)
+        self._spec: AttentionSpec = spec
 
         query_dim = (1 + spec.has_gate) * head_dim
         projections = [(loader.at("q_proj"), num_heads * query_dim, features(own.queries, query_dim))]

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tailrace.engine.kernels.backend import LayerCache, MlaSpec, PagedBatch
 from tailrace.engine.kernels.quantized import expanded
+from tailrace.engine.layers.cache_scales import read_cache_scales
 from tailrace.engine.layers.layer import Layer
 from tailrace.engine.layers.linear import column_parallel, replicated, row_parallel
 from tailrace.engine.layers.loader import Loader
@@ -68,7 +69,9 @@ class Mla(Layer):
         keys, values = expanded(own_kv).reshape(len(own), kv_dim, kv_rank).split([nope_dim, value_dim], dim=1)
         to_latent, from_latent = self.backend.pack_heads(keys.mT), self.backend.pack_heads(values)
         norm_weight = loader.at("kv_a_layernorm").vector("weight", kv_rank)
-        self._spec = MlaSpec(to_latent, from_latent, rotary, norm_weight, INNER_NORM_EPS, scale)
+        scales = read_cache_scales(loader, 1)
+        cache_scale = 1.0 if scales is None else float(scales[0, 0])  # tools calibrate a latent as a key
+        self._spec = MlaSpec(to_latent, from_latent, rotary, norm_weight, INNER_NORM_EPS, scale, cache_scale)
         inputs = num_heads * value_dim, features(own, value_dim)
         self._output = row_parallel(loader.at("o_proj"), *inputs, norm.size, bias)
         self.cache_spec = Latent(size)

@@ -7,11 +7,12 @@ import msgspec
 import torch
 from torch import Tensor
 
+from tailrace.engine.kernels.caches import FP8
 from tailrace.engine.kernels.quantized import QuantizedWeight
 from tailrace.engine.quantization import mxfp4, nvfp4
 from tailrace.engine.quantization.format import CacheScheme, CheckpointFormat, Rule, named
 from tailrace.engine.quantization.integers import WORD, PackedIntegers
-from tailrace.engine.quantization.scaled import BY_CHANNEL, BY_TENSOR, FP8, Block, ScaledBytes
+from tailrace.engine.quantization.scaled import BY_CHANNEL, BY_TENSOR, Block, ScaledBytes
 from tailrace.engine.quantization.scheme import SCALES, WHOLE_ROW, Bits, GroupSize, Part, Scheme, as_bytes, grouping
 
 A_BYTE_EACH = ("float-quantized", "int-quantized", "naive-quantized")

@@ -4,8 +4,9 @@ from typing import Any, Literal
 
 import msgspec
 
+from tailrace.engine.kernels.caches import FP8
 from tailrace.engine.quantization.format import CheckpointFormat, all_but
-from tailrace.engine.quantization.scaled import BY_CHANNEL, BY_TENSOR, FP8, Block, ScaledBytes
+from tailrace.engine.quantization.scaled import BY_CHANNEL, BY_TENSOR, Block, ScaledBytes
 
 SCALE_NAMES = ("weight_scale_inv", "weight_scale")  # despite its name, the first multiplies too
 

@@ -4,9 +4,10 @@ from typing import Any, Literal
 
 import msgspec
 
+from tailrace.engine.kernels.caches import FP8
 from tailrace.engine.quantization.format import CacheScheme, CheckpointFormat, Rule, named
 from tailrace.engine.quantization.nvfp4 import Nvfp4
-from tailrace.engine.quantization.scaled import BY_CHANNEL, BY_TENSOR, FP8, ScaledBytes
+from tailrace.engine.quantization.scaled import BY_CHANNEL, BY_TENSOR, ScaledBytes
 from tailrace.engine.quantization.scheme import Scheme
 
 NVFP4 = Nvfp4("weight", "weight_scale_2", divides=False)

@@ -16,7 +16,6 @@ from tailrace.engine.quantization.scheme import (
     powers_of_two,
 )
 
-FP8 = torch.float8_e4m3fn
 E8M0 = (torch.float8_e8m0fnu, torch.uint8)
 Block = tuple[int, int]  # the outputs and inputs that share a scale
 BY_TENSOR, BY_CHANNEL = (WHOLE_ROW, WHOLE_ROW), (1, WHOLE_ROW)

@@ -76,10 +76,12 @@ def _cache_settings(config: Any) -> Json:
     config = KvCacheConfig(**config) if isinstance(config, dict) else config
     if not isinstance(config, KvCacheConfig):
         raise TypeError(f"kv_cache_config must be a tailrace.KvCacheConfig or a dict, not {type(config).__name__}")
-    for name in ("tokens_per_block", "dtype"):
-        if getattr(config, name) != (only := getattr(KvCacheConfig, name)):
-            raise ValueError(f"kv_cache_config: {name}={getattr(config, name)!r} is not supported; only {only!r} is")
+    if config.tokens_per_block != (only := KvCacheConfig.tokens_per_block):
+        raise ValueError(
+            f"kv_cache_config: tokens_per_block={config.tokens_per_block} is not supported; only {only} is"
+        )
     settings = {
+        "kv_cache_dtype": None if config.dtype == "auto" else config.dtype,
         "enable_prefix_caching": None if config.enable_block_reuse else False,
         "kv_cache_tokens": config.max_tokens,
         "gpu_memory_utilization": config.free_gpu_memory_fraction,

@@ -31,7 +31,6 @@ _ALREADY_SO: dict[str, tuple[object, ...]] = {
     "data_parallel_size": (1,),
     "block_size": (16,),
     "cpu_offload_gb": (0,),
-    "kv_cache_dtype": ("auto",),
     "tokenizer_mode": ("auto",),
     "model_impl": ("auto",),
     "task": ("auto", "generate", "text-generation"),

@@ -38,7 +38,8 @@ def spec_record(spec: AttentionSpec) -> tuple[bytes, Tensor]:
     if spec.query_scales is not None:
         scales = address_of(spec.query_scales, (len(spec.query_scales),)), len(spec.query_scales)
     sinks = address_or_null(spec.sinks, (spec.num_heads,))
+    vectors = sinks, address_or_null(spec.cache_scales, (spec.num_kv_heads, 2))
     numbers = spec.scale, spec.logit_cap or 0, spec.window or NO_WINDOW
     flags = bool(norm and norm.norms_values), spec.is_chunked, spec.sees_ahead, spec.has_gate, spec.writes_cache
-    record = struct.pack("2P2q2PdPqP2d6q", first_heads.data_ptr(), *rotary, *norms, *scales, sinks, *numbers, *flags)
-    return record, first_heads
+    fields = first_heads.data_ptr(), *rotary, *norms, *scales, *vectors, *numbers, *flags
+    return struct.pack("2P2q2PdPq2P2d6q", *fields), first_heads

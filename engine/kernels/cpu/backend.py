@@ -1,4 +1,4 @@
-"""The CPU back end: float32 activations, weights of 16, 8 or 4 bits, a bfloat16 cache.
+"""The CPU back end: float32 activations, weights of 16, 8 or 4 bits, a cache of 16 or 8.
 
 A row's bits depend on that row alone: not on the batch, on how a prompt is chunked, or on the number of threads.
 """
@@ -206,7 +206,7 @@ class CpuBackend(Backend):
         return self._run(self._native.copy_columns, self._empty(rows, stop - start), *arguments)
 
     def new_cache(self, num_blocks: int, num_kv_heads: int, head_dim: int) -> KvCache:
-        return CpuCache.of_zeros(num_blocks, num_kv_heads, head_dim)
+        return CpuCache.of_zeros(num_blocks, num_kv_heads, head_dim, self.cache_dtype)
 
     def cache_bytes_per_token(self, num_kv_heads: int, head_dim: int) -> int:
         return super().cache_bytes_per_token(num_kv_heads, padded_head_dim(head_dim))
@@ -224,7 +224,7 @@ class CpuBackend(Backend):
         return self._run(self._native.attention, self._empty(tokens, width), *records, source)
 
     def new_latent_cache(self, num_blocks: int, size: int) -> BlockCache:
-        return CpuLatentCache(num_blocks, size)
+        return CpuLatentCache(num_blocks, size, self.cache_dtype)
 
     def latent_bytes_per_token(self, size: int) -> int:
         return super().latent_bytes_per_token(padded_head_dim(size))
@@ -236,7 +236,8 @@ class CpuBackend(Backend):
         assert (heads, rank, rank + rotary_dim) == (out_of.stack, out_of.inputs, cache.size)
         tokens, batch_record = self._batch_record(batch, cache)
         tables = address_of(spec.rotary, (positions, rotary_dim)), address_of(spec.norm_weight, (rank,))
-        spec_record = struct.pack("2P2q2d", *tables, positions, rotary_dim, spec.eps, spec.scale)  # see csrc/mla.h
+        numbers = spec.eps, spec.scale, spec.cache_scale
+        spec_record = struct.pack("2P2q3d", *tables, positions, rotary_dim, *numbers)  # see csrc/mla.h
         rows = (
             address_of(queries, (tokens, heads * (into.inputs + rotary_dim))),
             address_of(latents, (tokens, cache.size)),

@@ -2,8 +2,8 @@
 
 1. Each input's weights are divided by their typical size, and its activations are multiplied by it. A model tends to
    have small weights where its activations are large, and those are the weights whose errors matter most.
-2. Each group of 64 inputs is turned by a Hadamard matrix, after which a row's weights are close to normally distributed.
-3. Each turned group takes the best of a few scales, and each weight the nearest of 16 values that suit that distribution.
+2. Each group of 64 inputs is turned by a Hadamard matrix, after which its weights are close to normally distributed.
+3. Each turned group takes the best of a few scales, and each weight the nearest of 16 values made for such groups.
 """
 
 import struct
@@ -36,7 +36,10 @@ def quantize_int4(native: ModuleType, pool: object, weights: Sequence[Tensor]) -
 
     factors, groups, turned = 1 / input_scales, -(-inputs // TURNED_GROUP), []
     for weight in weights:
-        codes, scales = torch.empty(outputs, groups * TURNED_GROUP // 2, dtype=torch.uint8), torch.empty(outputs, groups)
+        codes, scales = (
+            torch.empty(outputs, groups * TURNED_GROUP // 2, dtype=torch.uint8),
+            torch.empty(outputs, groups),
+        )
         source = weight.data_ptr(), factors.data_ptr(), outputs, inputs
         native.quantize_int4(pool, CODEBOOK, *source, codes.data_ptr(), scales.data_ptr())
         turned.append(

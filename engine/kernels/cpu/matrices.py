@@ -1,4 +1,4 @@
-"""Packed matrices. Each knows its format and the kernels that read it, so a back end can hold matrices of all formats."""
+"""Packed matrices. Each knows its format and the kernels that read it, so one back end can hold all formats."""
 
 import struct
 from collections.abc import Callable, Sequence

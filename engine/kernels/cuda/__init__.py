@@ -15,11 +15,14 @@ from tailrace.engine.kernels.plain import PlainBackend
 logger = logging.getLogger(__name__)
 
 
-def load_backend(device: torch.device, dtype: torch.dtype, is_required: bool, is_batch_invariant: bool) -> Backend:
+def load_backend(
+    device: torch.device, dtype: torch.dtype, is_required: bool, is_batch_invariant: bool, to_fp8: bool = False
+) -> Backend:
     """The Triton kernels; if they can't be used, plain torch and a warning, or a ValueError if a setting needs them."""
     required_by = "--batch-invariant" if is_batch_invariant else "--backend cuda" if is_required else None
+    required_by = required_by or ("--quantization fp8" if to_fp8 else None)
     try:
-        backend = _load(device, dtype, is_batch_invariant)
+        backend = _load(device, dtype, is_batch_invariant, to_fp8)
     except Exception as error:  # Triton builds its driver with the system's compiler, which can fail in many ways
         logger.debug("the CUDA kernels failed", exc_info=True)
         reason = str(error).strip() or type(error).__name__
@@ -33,9 +36,9 @@ def load_backend(device: torch.device, dtype: torch.dtype, is_required: bool, is
     return backend
 
 
-def _load(device: torch.device, dtype: torch.dtype, is_batch_invariant: bool) -> Backend:
+def _load(device: torch.device, dtype: torch.dtype, is_batch_invariant: bool, to_fp8: bool) -> Backend:
     if importlib.util.find_spec("triton") is None:
         raise ImportError("they need Triton, from the extra tailrace[cuda]: pip install '.[cuda]' in Tailrace's folder")
     from tailrace.engine.kernels.cuda.backend import CudaBackend
 
-    return CudaBackend(device, dtype, is_batch_invariant)
+    return CudaBackend(device, dtype, is_batch_invariant, to_fp8)

@@ -22,6 +22,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tailrace.engine.kernels.backend import TOKENS_PER_BLOCK, AttentionSpec, PagedBatch
+from tailrace.engine.kernels.cuda.e4m3 import as_bytes
 from tailrace.engine.kernels.cuda.gpu import HOPPER_SHARED_MEMORY, Gpu, await_inputs
 from tailrace.engine.kernels.cuda.online_softmax import Keys, attend_range, finish, first_visible, fold, merge
 from tailrace.engine.kernels.plain import PlainCache
@@ -56,6 +57,8 @@ def attend(
     padded_dim = max(triton.next_power_of_2(spec.head_dim), _SMALLEST_DOT)
     load = (False, 0) if is_invariant else (is_decode, len(queries))
     tile = _choose_tile(*load, group, padded_dim, queries.element_size(), gpu)
+    if cache.keys.itemsize == 1:  # widened keys and values take registers of their own
+        tile = tile._replace(keys=min(tile.keys, 64))
     num_tiles = num_sequences + (0 if is_decode else len(queries) // (tile.rows // group))
 
     wanted = min(2 * gpu.num_multiprocessors // (num_tiles * spec.num_kv_heads), MAX_SPLITS)
@@ -73,8 +76,9 @@ def attend(
     def launch(num_splits: int, reads_shares: bool) -> None:
         _attend[(spec.num_kv_heads, num_tiles, num_splits)](
             queries,
-            cache.keys,
-            cache.values,
+            as_bytes(cache.keys),
+            as_bytes(cache.values),
+            spec.cache_scales,
             output,
             shares,
             log_totals,
@@ -162,6 +166,7 @@ def _attend(
     queries,
     keys,
     values,
+    cache_scales,
     output,
     shares,  # [tokens, heads, num_shares, head_dim]
     log_totals,  # [tokens, heads, num_shares]: log2 of the sum of a share's weights
@@ -221,6 +226,11 @@ def _attend(
         ahead = tl.load(last_visible + start + tokens, is_row & (is_ahead != 0), 0)
         lasts, end = tl.maximum(lasts, ahead), tl.maximum(end, tl.max(ahead) + 1)
     cached = keys, values, tables + sequence.to(tl.int64) * table_width, kv_head, oldest
+    if cache_scales is not None:
+        if tanh_scale is None:
+            scale *= tl.load(cache_scales + 2 * kv_head)
+        else:
+            tanh_scale *= tl.load(cache_scales + 2 * kv_head)
     view = tile, firsts, lasts, scale
     begin = oldest // KEYS.count * KEYS.count
 
@@ -230,6 +240,7 @@ def _attend(
         mixed, log_total = attend_range(
             view, cached, begin, tl.minimum(begin + span, end), seen_by_all, tanh_scale, WINDOW, IS_DECODE, KEYS
         )
+        mixed = _unscaled(mixed, cache_scales, kv_head)
         if num_splits > 1:
             tl.store(shares + (rows * num_shares + split)[:, None] * HEAD_DIM + dims, mixed, inside)
             tl.store(log_totals + rows * num_shares + split, log_total, is_row)
@@ -252,12 +263,17 @@ def _attend(
                 tl.store(log_totals + own, log_share, is_row)
             else:
                 peak, total, mixed = fold(peak, total, mixed, log_share, share)
-        mixed, log_total = mixed * (1 / total)[:, None], peak + tl.log2(total)
+        mixed, log_total = _unscaled(mixed * (1 / total)[:, None], cache_scales, kv_head), peak + tl.log2(total)
     if num_splits == 1:
         mixed = finish(
             mixed, log_total[:, None], rows[:, None], dims, inside, sinks, gates, NUM_HEADS, GATES_WIDTH, HEAD_DIM
         )
         tl.store(output + rows[:, None] * HEAD_DIM + dims, mixed, inside)
+
+
+@triton.jit
+def _unscaled(mixed, cache_scales, kv_head):
+    return mixed if cache_scales is None else mixed * tl.load(cache_scales + 2 * kv_head + 1)
 
 
 @triton.jit

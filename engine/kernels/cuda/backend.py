@@ -1,4 +1,4 @@
-"""Plain torch, with Triton kernels wherever one launch can do the work of several. Weights and caches are the same."""
+"""Plain torch, with Triton kernels wherever one launch can do the work of several. Quantized weights stay small."""
 
 import torch
 from torch import Tensor
@@ -10,10 +10,14 @@ from tailrace.engine.kernels.caches import LatentCache
 from tailrace.engine.kernels.cuda import attention, cache_write, matmul, matvec, mla, norm, sampling
 from tailrace.engine.kernels.cuda.activation import activate
 from tailrace.engine.kernels.cuda.experts import choose_experts, mix_experts
+from tailrace.engine.kernels.cuda.fp8_products import library_scales
 from tailrace.engine.kernels.cuda.gpu import Gpu
 from tailrace.engine.kernels.cuda.recurrent import CudaRecurrent
-from tailrace.engine.kernels.experts import Experts, PlainExperts, Routing
-from tailrace.engine.kernels.plain import PlainBackend, PlainCache, PlainMatrix
+from tailrace.engine.kernels.cuda.weights import hold, hold_experts
+from tailrace.engine.kernels.experts import Experts, ExpertsSpec, ExpertWeights, PlainExperts, ReadExpert, Routing
+from tailrace.engine.kernels.fp8 import quantize_fp8
+from tailrace.engine.kernels.plain import PlainBackend, PlainCache, PlainMatrix, QuantizedMatrix
+from tailrace.engine.kernels.quantized import Weight
 
 
 class CudaBackend(PlainBackend):
@@ -25,10 +29,43 @@ class CudaBackend(PlainBackend):
     name = "cuda"
     is_capturable = True
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, is_batch_invariant: bool = False) -> None:
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, is_batch_invariant: bool = False, to_fp8: bool = False
+    ) -> None:
+        """With `to_fp8`, ordinary weights are quantized as they are packed, but for the vocabulary's and routers'."""
         super().__init__(device, dtype)
+        self._to_fp8 = to_fp8
         self.gpu, self.is_batch_invariant = Gpu.of(device), is_batch_invariant
         self.recurrent = CudaRecurrent(self.gpu)
+
+    def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        return self.pack_vocabulary(self._quantized(weight), bias)
+
+    def pack_vocabulary(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
+        if isinstance(weight, Tensor):
+            return super().pack(weight, bias)
+        stack = hold(weight, self.device)
+        scales = library_scales(stack.rows, self.dtype) if self.gpu.has_fp8 and self.dtype.itemsize == 2 else None
+        return QuantizedMatrix(stack, None if bias is None else self._own(bias), scales)
+
+    def pack_router(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+        return super().pack(weight, bias)
+
+    def pack_heads(self, weights: Tensor) -> Matrix:
+        return super().pack(weights)
+
+    def pack_experts(self, spec: ExpertsSpec, read: ReadExpert) -> Experts:
+        def read_quantized(number: int) -> ExpertWeights:
+            expert = read(number)
+            gate = None if expert.gate is None else self._quantized(expert.gate)
+            return expert._replace(gate=gate, up=self._quantized(expert.up), down=self._quantized(expert.down))
+
+        if not self._to_fp8 and isinstance(read(spec.own[0]).up, Tensor):
+            return super().pack_experts(spec, read)
+        return hold_experts(spec, read_quantized, self.dtype, self.device)
+
+    def _quantized(self, weight: Weight) -> Weight:
+        return quantize_fp8(weight.to(self.device)) if self._to_fp8 and isinstance(weight, Tensor) else weight
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         return self._product(x, matrix, self.dtype)
@@ -50,6 +87,8 @@ class CudaBackend(PlainBackend):
         activation: Activation | None = None,
         is_gated: bool = False,
     ) -> Tensor:
+        if isinstance(matrix, QuantizedMatrix):
+            return matmul.multiply_quantized(x, matrix, dtype, activation, is_gated, self.gpu, self.is_batch_invariant)
         assert isinstance(matrix, PlainMatrix)
         if self.is_batch_invariant:  # cuBLAS chooses by the number of rows how to split a sum
             return matmul.multiply(x, matrix, dtype, activation, is_gated, self.gpu)
@@ -73,7 +112,7 @@ class CudaBackend(PlainBackend):
         shared_gate: Tensor | None = None,
     ) -> Tensor:
         assert isinstance(experts, PlainExperts)
-        return mix_experts(x, experts, chosen, weights, shared, shared_gate, self.gpu)
+        return mix_experts(x, experts, chosen, weights, shared, shared_gate, self.gpu, self.is_batch_invariant)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return norm.rms_norm(x, None, weight, eps, self.gpu)

@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tailrace.engine.kernels.backend import TOKENS_PER_BLOCK, AttentionSpec, PagedBatch
+from tailrace.engine.kernels.cuda.e4m3 import as_bytes, narrowed
 from tailrace.engine.kernels.cuda.gpu import Gpu, await_inputs
 from tailrace.engine.kernels.plain import PlainCache
 
@@ -19,8 +20,9 @@ def rotate_and_cache(qkv: Tensor, spec: AttentionSpec, cache: PlainCache, batch:
     _rotate_and_cache[(len(qkv), triton.cdiv(spec.num_heads + 2 * num_kv_heads, heads_per_program))](
         qkv,
         queries,
-        cache.keys,
-        cache.values,
+        as_bytes(cache.keys),
+        as_bytes(cache.values),
+        spec.cache_scales,
         batch.positions,
         batch.slots[cache.group],
         spec.rotary,
@@ -48,6 +50,7 @@ def _rotate_and_cache(
     queries,
     keys,
     values,
+    cache_scales,
     positions,
     slots,
     rotary,
@@ -101,8 +104,12 @@ def _rotate_and_cache(
     if NUM_KV_HEADS > 0:
         kv_heads = heads - tl.where(is_value, NUM_HEADS + NUM_KV_HEADS, NUM_HEADS)
         cached = ((slot // BLOCK * NUM_KV_HEADS + kv_heads) * BLOCK + slot % BLOCK) * HEAD_DIM + dims
-        tl.store(keys + cached, turned, inside & ~is_query & ~is_value)
-        tl.store(values + cached, given, inside & is_value)
+        if cache_scales is not None:
+            is_cached = ~is_query & (kv_heads < NUM_KV_HEADS)
+            scale = tl.load(cache_scales + 2 * kv_heads + is_value.to(tl.int32), is_cached, 1)
+            turned, given = turned / scale, given / scale
+        tl.store(keys + cached, narrowed(turned, keys), inside & ~is_query & ~is_value)
+        tl.store(values + cached, narrowed(given, values), inside & is_value)
 
 
 @triton.jit

@@ -14,7 +14,7 @@ from torch import Tensor
 from tailrace.engine.kernels.cuda.gpu import Gpu
 from tailrace.engine.kernels.cuda.matmul import Pairs, Tile, multiply_by_expert
 from tailrace.engine.kernels.experts import PlainExperts, Routing
-from tailrace.engine.kernels.plain import PlainMatrix
+from tailrace.engine.kernels.plain import PlainMatrix, QuantizedMatrix
 
 
 def choose_experts(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
@@ -53,6 +53,7 @@ def mix_experts(
     shared: Tensor | None,
     shared_gate: Tensor | None,
     gpu: Gpu,
+    is_batch_invariant: bool,
 ) -> Tensor:
     spec, (tokens, top_k) = experts.spec, chosen.shape
     own, lists = spec.own, None
@@ -60,8 +61,15 @@ def mix_experts(
         lists = chosen.new_empty(len(own), 1 + tokens)
         _list_pairs[(len(own),)](chosen, lists, tokens, own.start, top_k, TILE=1024)
     tile, splits = _choose_tile(tokens, tokens * top_k / (len(own) + spec.num_elsewhere))
-    tile, pairs = tile.fitted(x.element_size(), spec.is_gated, gpu), Pairs(chosen, lists, own)
-    up, down = PlainMatrix(experts.up, experts.up_bias), PlainMatrix(experts.down, experts.down_bias)
+    if isinstance(experts.up, Tensor):
+        tile = tile.fitted(x.element_size(), spec.is_gated, gpu)
+    else:
+        tile = tile.fitted_to_codes(x.element_size(), spec.is_gated, gpu, is_batch_invariant)
+    up, down = (
+        PlainMatrix(stack, bias) if isinstance(stack, Tensor) else QuantizedMatrix(stack, bias)
+        for stack, bias in ((experts.up, experts.up_bias), (experts.down, experts.down_bias))
+    )
+    pairs = Pairs(chosen, lists, own)
     inner = multiply_by_expert(x, up, pairs, spec.activation, spec.is_gated, tile, splits)
     outer = multiply_by_expert(inner, down, pairs, None, False, tile, splits)
     result = torch.empty_like(x)

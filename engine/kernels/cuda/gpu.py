@@ -14,7 +14,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import cuda_capability_geq
 
 HOPPER_SHARED_MEMORY = 227 * 1024
-_IS_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
+IS_COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +24,7 @@ class Gpu:
     num_multiprocessors: int
     shared_memory: int  # bytes for one program
     has_dependent_launch: bool  # Hopper and later
+    has_fp8: bool = False  # in its tensor cores: Ada and later
 
     @classmethod
     def of(cls, device: torch.device) -> "Gpu":
@@ -31,12 +32,13 @@ class Gpu:
         if device.type != "cuda":
             return cls(4, HOPPER_SHARED_MEMORY, False)
         limits = triton.runtime.driver.active.utils.get_device_properties(device.index or 0)
-        return cls(limits["multiprocessor_count"], limits["max_shared_mem"], cuda_capability_geq(9))
+        features = cuda_capability_geq(9), cuda_capability_geq(8, 9)
+        return cls(limits["multiprocessor_count"], limits["max_shared_mem"], *features)
 
 
 @triton.jit
 def await_inputs():
     """Every program of a kernel with `launch_pdl` must pass this before it touches anything but weights."""
-    if _IS_COMPILED and cuda_capability_geq(9):
+    if IS_COMPILED and cuda_capability_geq(9):
         gdc_launch_dependents()
         gdc_wait()

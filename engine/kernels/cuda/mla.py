@@ -18,6 +18,7 @@ from tailrace.engine.kernels.backend import TOKENS_PER_BLOCK, Matrix, MlaSpec, P
 from tailrace.engine.kernels.caches import LatentCache
 from tailrace.engine.kernels.cuda import matmul
 from tailrace.engine.kernels.cuda.attention import MAX_SPLITS, Tile, find_tile
+from tailrace.engine.kernels.cuda.e4m3 import as_bytes, narrowed, widened
 from tailrace.engine.kernels.cuda.gpu import HOPPER_SHARED_MEMORY, Gpu, await_inputs
 from tailrace.engine.kernels.cuda.online_softmax import merge
 from tailrace.engine.kernels.plain import PlainMatrix
@@ -35,11 +36,12 @@ def mla(
     where = batch.positions, batch.slots[cache.group]
     _cache_latents[(len(latents),)](
         latents,
-        cache.latents,
+        as_bytes(cache.latents),
         *where,
         spec.rotary,
         spec.norm_weight,
         spec.eps,
+        spec.cache_scale,
         **sizes,
         launch_pdl=gpu.has_dependent_launch,
     )
@@ -59,7 +61,7 @@ def mla(
     _attend_latents[(head_tiles, num_tiles, num_splits)](
         absorbed,
         queries,
-        cache.latents,
+        as_bytes(cache.latents),
         mixed,
         shares,
         log_totals,
@@ -70,7 +72,8 @@ def mla(
         tables,
         tables.shape[1],
         len(tables),
-        spec.scale * math.log2(math.e),
+        spec.scale * spec.cache_scale * math.log2(math.e),
+        spec.cache_scale,
         NUM_HEADS=num_heads,
         NOPE_DIM=nope_dim,
         GROUP=group,
@@ -144,6 +147,7 @@ def _cache_latents(
     rotary,
     gains,
     eps,
+    cache_scale,
     RANK: tl.constexpr,
     ROTARY_DIM: tl.constexpr,
     PADDED_RANK: tl.constexpr,
@@ -156,9 +160,10 @@ def _cache_latents(
     dims, turned = tl.arange(0, PADDED_RANK), tl.arange(0, PADDED_ROTARY)
     latent = tl.load(given + dims, dims < RANK, 0).to(tl.float32)
     latent *= tl.rsqrt(tl.sum(latent * latent) / RANK + eps) * tl.load(gains + dims, dims < RANK, 0)
-    tl.store(cached + dims, latent, dims < RANK)
+    tl.store(cached + dims, narrowed(latent / cache_scale, cache), dims < RANK)
     angles, is_turned = rotary + tl.load(positions + token).to(tl.int64) * ROTARY_DIM, turned < ROTARY_DIM
-    tl.store(cached + RANK + turned, _rotated(given + RANK, angles, turned, is_turned, ROTARY_DIM), is_turned)
+    rotated = _rotated(given + RANK, angles, turned, is_turned, ROTARY_DIM)
+    tl.store(cached + RANK + turned, narrowed(rotated / cache_scale, cache), is_turned)
 
 
 # Triton would otherwise compile anew, while requests wait, whenever one of these is 1 or a multiple of 16.
@@ -178,6 +183,7 @@ def _attend_latents(
     table_width,
     num_sequences,
     scale,  # for exp2
+    cache_scale,
     NUM_HEADS: tl.constexpr,
     NOPE_DIM: tl.constexpr,
     GROUP: tl.constexpr,  # the heads of a tile
@@ -224,8 +230,8 @@ def _attend_latents(
         near = tl.minimum(seen, end - 1)
         slots = tl.load(table + near // _BLOCK).to(tl.int64) * _BLOCK + near % _BLOCK
         cached = cache + slots[:, None] * (RANK + ROTARY_DIM)
-        latents = tl.load(cached + dims, dims < RANK, 0)
-        turned_keys = tl.load(cached + RANK + turned, turned < ROTARY_DIM, 0)
+        latents = widened(tl.load(cached + dims, dims < RANK, 0), tile.dtype)
+        turned_keys = widened(tl.load(cached + RANK + turned, turned < ROTARY_DIM, 0), tile.dtype)
         scores = tl.dot(turned_tile, tl.trans(turned_keys), input_precision="ieee")
         scores = tl.dot(tile, tl.trans(latents), scores, input_precision="ieee") * scale
         scores = tl.where(seen[None, :] <= (num_earlier + tokens)[:, None], scores, float("-inf"))
@@ -235,7 +241,7 @@ def _attend_latents(
         mixed = tl.dot(weights.to(tile.dtype), latents, mixed * fade[:, None], input_precision="ieee")
 
     total = tl.maximum(total, 1e-30)  # it is 0 in an empty share, which its peak then rules out
-    mixed *= (1 / total)[:, None]
+    mixed *= (cache_scale / total)[:, None]
     if num_splits == 1:
         tl.store(output + rows[:, None] * RANK + dims, mixed, inside)
     else:

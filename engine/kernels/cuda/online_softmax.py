@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from tailrace.engine.kernels.backend import TOKENS_PER_BLOCK
+from tailrace.engine.kernels.cuda.e4m3 import widened
 from tailrace.engine.kernels.cuda.gpu import await_inputs
 
 _BLOCK = tl.constexpr(TOKENS_PER_BLOCK)
@@ -76,7 +77,8 @@ def _accumulate(
             near = tl.maximum(near, oldest)
         blocks = tl.load(table + near // _BLOCK).to(tl.int64)
         offsets = ((blocks * KEYS.num_heads + kv_head) * _BLOCK + near % _BLOCK)[:, None] * KEYS.head_dim + dims
-        scores = tl.dot(tile, tl.trans(_load_heads(keys + offsets, dims, KEYS)), input_precision="ieee")
+        seen_keys = widened(_load_heads(keys + offsets, dims, KEYS), tile.dtype)
+        scores = tl.dot(tile, tl.trans(seen_keys), input_precision="ieee")
         if tanh_scale is not None:
             scores = 2 * tl.sigmoid(scores * (2 * tanh_scale)) - 1
         if MASKS:
@@ -88,7 +90,7 @@ def _accumulate(
         weights = tl.exp2(scores * scale - new_peak[:, None])
         fade = tl.exp2(peak - new_peak)
         peak, total = new_peak, total * fade + tl.sum(weights, 1)
-        seen_values = _load_heads(values + offsets, dims, KEYS)
+        seen_values = widened(_load_heads(values + offsets, dims, KEYS), tile.dtype)
         mixed = tl.dot(weights.to(tile.dtype), seen_values, mixed * fade[:, None], input_precision="ieee")
     return peak, total, mixed
 

@@ -15,11 +15,14 @@ import torch
 from torch import Tensor
 
 from tailrace.engine.kernels.backend import Backend, LayerCache
+from tailrace.engine.kernels.caches import FP8
 from tailrace.engine.kernels.plain import PlainBackend
 
 logger = logging.getLogger(__name__)
 
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}  # of a row's length
+# With FP8 weights a kernel may round its activations, and in an FP8 cache a near tie moves an element by a tenth.
+FP8_TOLERANCE = 0.1
 # The twins that make the host wait for the device, which no graph can hold, are those that read a batch or a choice.
 _READ_ON_THE_HOST = {"batch", "chosen"}
 Operation = Callable[..., Any]
@@ -64,12 +67,13 @@ class SelfCheck:
 
     def _check(self, name: str, kernel: Operation, twin: Operation, arguments: tuple[Any, ...]) -> None:
         expected, dtype = _outcome(twin, arguments), self._backend.dtype
+        tolerance = FP8_TOLERANCE if _has_fp8(_describe(arguments)) else TOLERANCE[dtype]
         try:
             error = _distance(_outcome(kernel, arguments), expected)
             # A sharp softmax or a near tie magnifies rounding. So the twin is asked how far as small a change moves it.
-            if error > TOLERANCE[dtype]:
+            if error > tolerance:
                 nudged = (_outcome(twin, (x, *arguments[1:])) for x in _nudges(arguments[0], TOLERANCE[dtype] / 4))
-                if error > TOLERANCE[dtype] + 2 * max(_distance(each, expected) for each in nudged):
+                if error > tolerance + 2 * max(_distance(each, expected) for each in nudged):
                     raise ArithmeticError(f"it differs from plain torch by {error:.1%}")
         except torch.OutOfMemoryError:
             raise
@@ -98,6 +102,10 @@ def _describe(value: Any) -> Hashable:
     if dataclasses.is_dataclass(value):
         return tuple(_describe(getattr(value, field.name)) for field in dataclasses.fields(value))
     return repr(value)
+
+
+def _has_fp8(description: Hashable) -> bool:
+    return any(map(_has_fp8, description)) if isinstance(description, tuple) else description == FP8
 
 
 def _outcome(operation: Operation, arguments: tuple[Any, ...]) -> list[Tensor]:

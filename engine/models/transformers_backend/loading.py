@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from tailrace.engine.layers import Loader
+from tailrace.engine.layers.cache_scales import skip_cache_scales
 from tailrace.engine.models.packing import Readers, pack_module, placeholder, quantized_linears
 from tailrace.engine.models.skipped import TOWERS, refuse_unread
 from tailrace.engine.models.transformers_backend.model import TransformersModel
@@ -34,6 +35,7 @@ def load_transformers_model(loader: Loader, architecture: str, trust_remote_code
             raise ValueError("it keeps a recurrent state")
         if not (shell._supports_attention_backend or shell._can_set_attn_implementation()):
             raise ValueError("it does not use transformers' attention interface")
+        skip_cache_scales(loader)
         quantized = quantized_linears(shell, loader, lambda name: [name])
         causal_lm = _fill(shell, loader, quantized)
         vocab_size = pack_vocabulary(causal_lm, backend, quantized)

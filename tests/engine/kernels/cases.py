@@ -6,6 +6,7 @@ import torch
 from tailrace.engine.kernels import TOKENS_PER_BLOCK, AttentionSpec, HeadNorm
 from tailrace.engine.kernels.activation import GELU, GELU_TANH, RELU2, SILU, Activation
 from tailrace.engine.kernels.batches import paged_batch
+from tailrace.engine.kernels.caches import FP8
 from tailrace.engine.kernels.cpu.levels import runnable_levels
 from tailrace.engine.kernels.plain import PlainBackend
 
@@ -13,6 +14,14 @@ TWIN = PlainBackend(torch.device("cpu"), torch.float32)
 ACTIVATIONS = {"silu": SILU, "gelu": GELU_TANH, "relu2": RELU2, "clamped": Activation("silu", 1.702, 1.5, 1.0)}
 ACTIVATIONS["exact gelu"] = GELU
 every_level = pytest.mark.parametrize("level", runnable_levels())
+
+
+def with_fp8_cache(backend):
+    backend.cache_dtype = FP8
+    return backend
+
+
+FP8_TWIN = with_fp8_cache(PlainBackend(torch.device("cpu"), torch.float32))
 
 
 def normal(*shape, seed=0):

@@ -30,7 +30,7 @@ def test_tensorrt_llm_arguments_become_settings():
         ({"tensor_parallel_size": 0}, "tensor_parallel_size=0"),
         ({"backend": "tensorrt"}, "backend='tensorrt'"),
         ({"max_batch_size": 1, "max_num_seqs": 2}, "given twice"),
-        ({"kv_cache_config": {"dtype": "fp8"}}, "dtype='fp8'"),
+        ({"kv_cache_config": {"dtype": "nvfp4"}}, "nvfp4"),
         ({"tokenizer": "a", "postprocess_tokenizer_dir": "b"}, "same as tokenizer"),
     ],
 )

@@ -42,11 +42,12 @@ class AttentionTile {
 
  public:
   // `locate(row)` gives each row, oldest token first. A cold tile is the first to read its blocks in this step.
-  // A `cap` of 0 leaves the scores as they are.
+  // A `cap` of 0 leaves the scores as they are. The cached values stand for themselves times `value_scale`.
   template <class Locate>
-  AttentionTile(const Cache& cache, Index kv_head, const int32_t* block_table, float scale, float cap, bool cold,
-                Index num_rows, Locate locate)
-      : cache_(cache), kv_head_(kv_head), scale_(scale), cap_(cap), fetch_step_(cold ? 64 : 0), num_rows_(num_rows) {
+  AttentionTile(const Cache& cache, Index kv_head, const int32_t* block_table, float scale, float cap,
+                float value_scale, bool cold, Index num_rows, Locate locate)
+      : cache_(cache), kv_head_(kv_head), scale_(scale), cap_(cap), value_scale_(value_scale), cold_(cold),
+        num_rows_(num_rows) {
     Index end = 0;
     for (Index row = 0; row < num_rows; ++row) end = std::max(end, (rows_[row] = locate(row)).end);
     first_block_ = rows_[0].oldest / kBlockTokens;
@@ -76,11 +77,8 @@ class AttentionTile {
                          load_up_to(rows_[row].query + at, head_dim - at) * (scale_ * kLog2E));
 
     auto keys = [&](Index index) { return cache_.keys(blocks_[std::min(index, num_blocks_ - 1)], kv_head_); };
-    for (Index index = first; index < std::min(end, num_blocks_); index += 2) {
-      Strips strips{{keys(index), keys(index + 1)}, padded_dim / kChunkInputs<Bfloat16>, kStripChunk};
-      Lookahead ahead{{keys(index + 4), keys(index + 5)}, fetch_step_};
-      multiply_tile<Bfloat16>(num_rows_, queries, strips, ahead, scores_ + index * kStripSums);
-    }
+    score_blocks(cache_.memory, num_rows_, queries, padded_dim, first, std::min(end, num_blocks_), cold_ ? 4 : 0, keys,
+                 scores_);
   }
 
   void exponentiate(Index row) {
@@ -99,15 +97,14 @@ class AttentionTile {
 
     const float sink = rows_[row].sink ? *rows_[row].sink * kLog2E : -INFINITY;
     const float peak = peak_of(scores, end, sink);
-    denominators_[row] = exponentiate_row(scores, end, peak, numerators) + exp2(splat(sink - peak))[0];
+    const float total = exponentiate_row(scores, end, peak, numerators) + exp2(splat(sink - peak))[0];
+    denominators_[row] = total / value_scale_;
   }
 
   // Write one panel, two strips wide, of every row's output.
   void mix_values(Index panel) const {
-    const uint32_t* values = cache_.values(0, kv_head_) + panel * 2 * kStripChunk;
-    Strips strips{{values, values + kStripChunk}, num_blocks_, cache_.block_words(), blocks_};
     alignas(64) float sums[2 * kStripSums];
-    multiply_tile<Bfloat16>(num_rows_, numerators_, strips, {{values, values + kStripChunk}, fetch_step_}, sums);
+    cache_.memory.is_fp8 ? sum_fp8_values(panel, sums) : sum_values(panel, sums);
     const Index first = panel * 2 * kStrip, left = cache_.head_dim - first;
     for (Index row = 0; row < num_rows_; ++row)
       for (int at = 0; at < 2 * kStrip; at += kLanes) {
@@ -119,10 +116,41 @@ class AttentionTile {
   }
 
  private:
+  static constexpr Index kPanelWords = 2 * kStripChunk, kWidenedBlocks = 16;
+
+  void sum_values(Index panel, float* sums) const {
+    const uint32_t* values = cache_.memory.address(cache_.values(0, kv_head_) + panel * kPanelWords);
+    Strips strips{{values, values + kStripChunk}, num_blocks_, cache_.block_words(), blocks_};
+    multiply_tile<Bfloat16>(num_rows_, numerators_, strips, {{values, values + kStripChunk}, cold_ ? 64 : 0}, sums);
+  }
+
+  // In runs of blocks that stay in the core's nearest cache once widened. They end at fixed places in the sequence, so
+  // that a row's sums do not depend on where its tile begins.
+  void sum_fp8_values(Index panel, float* sums) const {
+    alignas(64) uint32_t values[kWidenedBlocks * kPanelWords];
+    alignas(64) float run[2 * kStripSums];
+    auto source = [&](Index index) { return cache_.values(blocks_[index], kv_head_) + panel * kPanelWords; };
+    std::fill_n(sums, 2 * kStripSums, 0.f);
+    for (Index first = 0, end; first < num_blocks_; first = end) {
+      end = std::min(round_up(first_block_ + first + 1, kWidenedBlocks) - first_block_, num_blocks_);
+      for (Index index = first; index < end; ++index) {
+        const uint32_t* later = cache_.memory.address(source(std::min(index + kChunksAhead, num_blocks_ - 1)));
+        for (int at = 0; cold_ && at < kPanelWords / 2; at += kStrip) __builtin_prefetch(later + at, 0, 2);
+        cache_.memory.read(source(index), kPanelWords, values + (index - first) * kPanelWords);
+      }
+      Strips strips{{values, values + kStripChunk}, end - first, kPanelWords};
+      multiply_tile<Bfloat16>(num_rows_, numerators_ + first * kStripSums, strips, {{values, values}, 0}, run);
+      for (Index row = 0; row < num_rows_; ++row)
+        UNROLLED for (int at = 0; at < 2 * kStrip; at += kLanes)
+          store(sums + sum_offset(row, at), load(sums + sum_offset(row, at)) + load(run + sum_offset(row, at)));
+    }
+  }
+
   const Cache& cache_;
   Index kv_head_;
-  float scale_, cap_;
-  Index fetch_step_, num_rows_, first_block_, num_blocks_;
+  float scale_, cap_, value_scale_;
+  bool cold_;
+  Index num_rows_, first_block_, num_blocks_;
   const int32_t* blocks_;
   float* scores_ = nullptr;
   Input* numerators_ = nullptr;

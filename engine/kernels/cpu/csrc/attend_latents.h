@@ -27,9 +27,9 @@ struct Share {
       store(values() + at, load(values() + at) * fade + load(later.values() + at) * weight);
   }
 
-  void write_mean(Index rank, float* out) {
+  void write_mean(Index rank, float scale, float* out) {
     const float* from = values();
-    const float factor = 1 / total;
+    const float factor = scale / total;
     for (size_t at = 0; at < size_t(rank); ++at)
       out[at] = from[at - at % (2 * kStrip) + at % 2 * kStrip + at % (2 * kStrip) / 2] * factor;
   }
@@ -42,7 +42,7 @@ struct RowGroup {
   const float* queries;  // of its first row on, each as long as a latent
   float* out;            // likewise, each of `rank`
   Index first_row, rows, num_earlier, num_heads, rank;
-  float scale;
+  float scale, cache_scale;
 
   Index end_of(Index row) const { return num_earlier + (first_row + row) / num_heads + 1; }
   Index num_segments(Index row) const { return ceil_div(end_of(row), kSegmentTokens); }
@@ -91,7 +91,7 @@ struct RowGroup {
     Share &own = share(shares, row), &sum = share(running, row);
     if (segment == 0) std::copy_n(&own.peak, Share::floats(rank), &sum.peak);
     else sum.add(own, rank);
-    if (segment + 1 == num_segments(row)) sum.write_mean(rank, out + row * rank);
+    if (segment + 1 == num_segments(row)) sum.write_mean(rank, cache_scale, out + row * rank);
   }
 
  private:
@@ -106,14 +106,10 @@ struct RowGroup {
     for (Index row = first; row < end; ++row)
       for (Index at = 0; at < padded_size; at += kLanes)
         Bfloat16::encode(encoded + input_offset<Bfloat16>(at) + (row - first) * kChunkInputs<Bfloat16>,
-                         load_up_to(queries + row * size + at, size - at) * (scale * kLog2E));
+                         load_up_to(queries + row * size + at, size - at) * (scale * cache_scale * kLog2E));
 
     auto keys = [&](Index index) { return cache->block(blocks[std::min(index, num_blocks - 1)]); };
-    for (Index index = 0; index < num_blocks; index += 2) {
-      Strips strips{{keys(index), keys(index + 1)}, padded_size / kChunkInputs<Bfloat16>, kStripChunk};
-      Lookahead ahead{{keys(index + 2), keys(index + 3)}, cold ? 64 : 0};
-      multiply_tile<Bfloat16>(end - first, encoded, strips, ahead, scores + index * kStripSums);
-    }
+    score_blocks(cache->memory, end - first, encoded, padded_size, 0, num_blocks, cold ? 2 : 0, keys, scores);
   }
 
   // One row, which sees the segment's first `visible` tokens.

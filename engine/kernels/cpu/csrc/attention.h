@@ -15,7 +15,7 @@ struct Spec {
   double eps;
   const float* query_scales;
   Index num_query_scales;
-  const float* sinks;
+  const float *sinks, *cache_scales;
   double scale, logit_cap;
   Index window, norms_values, is_chunked, sees_ahead, has_gate, writes_cache;
 };
@@ -86,8 +86,15 @@ class Attention {
     float* value = key + cache_.num_kv_heads * cache_.head_dim;
     norm_and_rotate(key, spec_.key_norm, token);
     if (spec_.norms_values) norm_row(value, nullptr, cache_.head_dim, spec_.eps, value);
+    if (spec_.cache_scales) {
+      scale_row(key, 1 / key_scale(kv_head), nullptr, cache_.head_dim, key);
+      scale_row(value, 1 / value_scale(kv_head), nullptr, cache_.head_dim, value);
+    }
     cache_.write(batch_.slots[token], kv_head, key, value);
   }
+
+  float key_scale(Index kv_head) const { return spec_.cache_scales ? spec_.cache_scales[2 * kv_head] : 1; }
+  float value_scale(Index kv_head) const { return spec_.cache_scales ? spec_.cache_scales[2 * kv_head + 1] : 1; }
 
   void norm_and_rotate(float* head, const float* norm, Index token) const {
     if (norm) norm_row(head, norm, cache_.head_dim, spec_.eps, head);
@@ -115,8 +122,8 @@ class Attention {
       return {heads, out, oldest, end, spec_.has_gate ? heads + cache_.head_dim : nullptr,
               spec_.sinks ? spec_.sinks + head : nullptr};
     };
-    return {cache_, span.kv_head, batch_.block_table(span.sequence), float(spec_.scale), float(spec_.logit_cap),
-            span.first_row == 0, span.rows, locate};
+    return {cache_, span.kv_head, batch_.block_table(span.sequence), float(spec_.scale) * key_scale(span.kv_head),
+            float(spec_.logit_cap), value_scale(span.kv_head), span.first_row == 0, span.rows, locate};
   }
 
   Index num_panels() const { return cache_.padded_dim() / (2 * kStrip); }

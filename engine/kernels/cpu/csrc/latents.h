@@ -1,4 +1,4 @@
-// The paged cache of multi-head latent attention, in bfloat16: [block][pair of dimensions][token][2].
+// The paged cache of multi-head latent attention, in bfloat16 or FP8: [block][pair of dimensions][token][2].
 //
 // A block is one strip whose outputs are its tokens, so a tile takes it as keys just as it lies. The same latents are
 // the values, for which a tile needs them transposed. That is done as they are read, so that they are stored only once.
@@ -23,25 +23,23 @@ INLINE void transpose(Floats (&rows)[kLanes]) {
 }
 
 struct Latents {
-  uint32_t* words;
+  CacheMemory memory;
   Index num_blocks, size;
 
   Index padded_size() const { return round_up(size, 2 * kStrip); }
-  uint32_t* block(Index number) const { return words + number * padded_size() * kBlockTokens / 2; }
+  Index block(Index number) const { return number * padded_size() * kBlockTokens / 2; }
 
   void write(Index slot, const float* latent) const {
-    uint32_t* to = block(slot / kBlockTokens) + slot % kBlockTokens;
-    for (Index at = 0; at < size; at += kLanes) {
-      const Floats wide = load_up_to(latent + at, size - at);
-      uint32_t pairs[kLanes / 2];
-      store(pairs, to_bfloat16(magnitude(wide) < 3e38f ? wide : Floats{}));
-      for (int pair = 0; pair < kLanes / 2; ++pair) to[(at / 2 + pair) * kStrip] = pairs[pair];
-    }
+    const Index word = block(slot / kBlockTokens) + slot % kBlockTokens;
+    for (Index at = 0; at < size; at += kLanes)
+      memory.scatter<2>(finite_or(load_up_to(latent + at, size - at), 0), 2 * word + at * kStrip, 2 * kStrip);
   }
 
   // Of one block's 32 dimensions from `32 * panel` on, a chunk whose outputs are the even ones, and one with the odd.
   void read_values(Index number, Index panel, uint32_t* even, uint32_t* odd) const {
-    const uint32_t* from = block(number) + panel * kStrip * kBlockTokens;
+    constexpr Index kWords = kStrip * kBlockTokens;
+    alignas(64) uint32_t room[kWords];
+    const uint32_t* from = memory.read(block(number) + panel * kWords, kWords, room);
     for (int first_pair = 0; first_pair < kStrip; first_pair += kLanes)
       for (int first_token = 0; first_token < kBlockTokens; first_token += kLanes) {
         Floats square[kLanes];

@@ -12,7 +12,7 @@
 struct MlaSpec {
   const float *rotary, *norm;
   Index num_positions, rotary_dim;
-  double eps, scale;
+  double eps, scale, cache_scale;
 };
 
 class Mla {
@@ -50,6 +50,7 @@ class Mla {
     float* latent = scratch.reserve(size);
     norm_row(given, spec_.norm, rank_, spec_.eps, latent);
     rotate(given + rank_, angles, rotary_dim, latent + rank_);
+    scale_row(latent, 1 / spec_.cache_scale, nullptr, size, latent);
     cache_.write(batch_.slots[token], latent);
     for (Index row = token * num_heads_; row < (token + 1) * num_heads_; ++row)
       rotate(queries + (row + 1) * head_dim_ - rotary_dim, angles, rotary_dim, absorbed + row * size + rank_);
@@ -74,7 +75,7 @@ class Mla {
         const Index row = batch_.query_starts[sequence] * num_heads_ + first;
         groups.push_back({&cache_, batch_.block_table(sequence), absorbed + row * cache_.size, mixed + row * rank_,
                           first, std::min(kGroupRows, rows - first), batch_.context_lengths[sequence] - tokens,
-                          num_heads_, rank_, float(spec_.scale)});
+                          num_heads_, rank_, float(spec_.scale), float(spec_.cache_scale)});
       }
     }
     return groups;

@@ -15,7 +15,7 @@ from tailrace.engine.kernels.cuda.gpu import HOPPER_SHARED_MEMORY, Gpu
 from tailrace.engine.kernels.cuda.recurrent import CudaRecurrent
 
 # By architecture: an RTX 3090, which has the least shared memory of all, and an H100.
-GPUS = {86: Gpu(82, 99 * 1024, False), 90: Gpu(132, HOPPER_SHARED_MEMORY, True)}
+GPUS = {86: Gpu(82, 99 * 1024, False), 90: Gpu(132, HOPPER_SHARED_MEMORY, True, True)}
 
 
 def backend_for(architecture, dtype=torch.bfloat16, **options):

@@ -12,7 +12,9 @@ from tests.engine.kernels.cuda import interpreter
 from tests.engine.kernels.cuda.agreement import SPECS, Arithmetic, Attention, Experts, Sampling
 from tests.engine.kernels.cuda.invariance import Invariance
 from tests.engine.kernels.cuda.mla import LatentAttention
+from tests.engine.kernels.cuda.quantized import Quantized, scaled_mm
 from tests.engine.kernels.cuda.recurrent import Recurrent
+from tests.engine.kernels.quantized_cases import KINDS
 from tests.gpu.families import every_family, family, logprobs, requests, use_lively_weights
 
 SMALL = {"kv_cache_tokens": 256, "max_num_seqs": 2}
@@ -45,6 +47,17 @@ class TestRecurrentAndLatent(Recurrent, LatentAttention):
     def backend(self, request):
         """The interpreter is slow, so each case gets one precision."""
         return CudaBackend(CPU, torch.float32 if "odd" in request.node.name else torch.float16)
+
+
+class TestQuantized(Quantized):
+    @pytest.fixture
+    def backend(self, monkeypatch):
+        monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
+        return CudaBackend(CPU, torch.float16)
+
+    @pytest.mark.parametrize("name", ["int4 with zeros", "fp8"])
+    def test_in_float32(self, name):
+        self.test_products_ragged_gated_and_split(CudaBackend(CPU, torch.float32), KINDS[name])
 
 
 class TestSampling(Sampling):

@@ -9,7 +9,8 @@ from tailrace.engine.kernels.activation import GELU, GELU_TANH
 from tailrace.engine.kernels.backend import SplitNorm
 from tailrace.engine.kernels.batches import paged_batch
 from tailrace.engine.kernels.experts import ExpertsSpec, PlainExperts, Routing
-from tests.engine.kernels.cases import ACTIVATIONS, attention_spec, ints
+from tests.engine.kernels.cases import ACTIVATIONS, attention_spec, ints, with_fp8_cache
+from tests.engine.kernels.quantized_cases import KINDS, pack_experts
 
 pytest.importorskip("triton")
 
@@ -85,6 +86,29 @@ def test_routing_and_experts(compiled, tmp_path):
     assert_lean(compiled, tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("name", "rows"), [("int4 with zeros", 1), ("nvfp4", 100), ("fp8 in blocks", 100), ("int8", 1)]
+)
+def test_quantized_products(compiled, name, rows, tmp_path):
+    BACKEND.gated_linear(empty(rows, 1024), BACKEND.pack_gated(*(KINDS[name](40, 1024) for _ in range(2))))
+    assert_lean(compiled, tmp_path)
+    [product] = (kernel for kernel in compiled if kernel.name == "_multiply")
+    assert (".e4m3.e4m3" in product.asm["ptx"]) == (name == "fp8 in blocks" and BACKEND.gpu.has_fp8)
+
+
+@pytest.mark.parametrize("name", ["mxfp4", "int4 with zeros, reordered"])
+def test_quantized_experts(compiled, name, tmp_path):
+    BACKEND.moe(empty(40, 330), pack_experts(BACKEND, name), ints([[1, 2]] * 40), torch.ones(40, 2))
+    assert_lean(compiled, tmp_path)
+
+
+def test_attention_over_an_fp8_cache(compiled, tmp_path):
+    backend = with_fp8_cache(backend_for(90))
+    backend.gpu = BACKEND.gpu
+    attend(backend, replace(attention_spec(heads(32, 4), 128, 128), cache_scales=torch.ones(8, 2)), [1], [2100])
+    assert_lean(compiled, tmp_path)
+
+
 def test_the_other_kernels(compiled, tmp_path):
     x, gains, matrix = empty(2, 8192), torch.zeros(8192), BACKEND.pack(empty(32, 8192))
     BACKEND.linear(x[:1], BACKEND.pack(matrix.weight, torch.zeros(32))), BACKEND.logits(x[:1], matrix)
@@ -95,5 +119,5 @@ def test_the_other_kernels(compiled, tmp_path):
     BACKEND.split_rms_norm(x, BACKEND.sum_squares(x, norms), norms)
     logits = torch.zeros(1, 262144)
     BACKEND.sample(logits, torch.ones(1), ints([1]), *torch.ones(3, 1)), BACKEND.log_softmax(logits)
-    assert len({kernel.name for kernel in compiled}) == 8
+    assert len({kernel.name for kernel in compiled}) == 9
     assert_lean(compiled, tmp_path)

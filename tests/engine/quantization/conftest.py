@@ -1,0 +1,1 @@
+from tests.engine.models.conftest import cpu, one_torch_thread  # noqa: F401
