@@ -28,7 +28,7 @@ def start_tailrace(model: str, flags: list[str]) -> AbstractContextManager[Runni
 
 
 def tailrace(model: str, bits: int) -> Iterator[Contestant]:
-    settings, flags = ("int8", ["--quantization", "int8"]) if bits == 8 else ("default", [])
+    settings, flags = ("default", []) if bits == 16 else (f"int{bits}", ["--quantization", f"int{bits}"])
     yield Contestant(report.OURS, settings, bits, version("tailrace"), partial(start_tailrace, model, flags))
 
 
@@ -93,7 +93,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     peers = [name for name in ENGINES if name != "tailrace"]
     parser.add_argument("--model", default=load.SMALL, help="a Llama-family hub name or folder")
     parser.add_argument("--peers", nargs="*", choices=peers, default=peers, help="with no name: Tailrace alone")
-    parser.add_argument("--precision", nargs="+", type=int, choices=(16, 8), default=[16, 8], help="bits a weight")
+    parser.add_argument("--precision", nargs="+", type=int, choices=(16, 8, 4), default=[16, 8], help="bits a weight")
     parser.add_argument("--workloads", nargs="+", choices=load.WORKLOADS, default=list(load.WORKLOADS))
     parser.add_argument("--runs", type=int, default=3, help="rounds; transformers plays only the first")
     parser.add_argument(

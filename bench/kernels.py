@@ -15,6 +15,7 @@ from huggingface_hub import snapshot_download
 
 from tailrace.engine.kernels import TOKENS_PER_BLOCK, Backend, PagedBatch, batches, select_backend
 from tailrace.engine.kernels.caches import BlockCache
+from tailrace.engine.kernels.select import QUANTIZATIONS
 from tailrace.engine.models import Model, SingleRank, load_model
 from tailrace.ipc.cache_spec import State
 
@@ -90,13 +91,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default=SMALL)
     parser.add_argument("--backend", default="cpu", choices=["cpu", "plain"])
-    parser.add_argument("--quantization", choices=["int8"])
+    parser.add_argument("--quantization", choices=QUANTIZATIONS)
+    parser.add_argument("--kv-cache-dtype", default="auto", choices=["auto", "fp8"])
     parser.add_argument("--threads", type=int)
     parser.add_argument("--seconds", type=float, default=1, help="spent on each row")
     options = parser.parse_args()
 
     torch.manual_seed(0)
-    backend = select_backend(options.backend, "cpu", "auto", options.quantization, options.threads)
+    backend = select_backend(
+        options.backend, "cpu", "auto", options.quantization, options.threads, kv_cache_dtype=options.kv_cache_dtype
+    )
     model = load_model(model_folder(options.model), backend, SingleRank(), max_model_len=MAX_CONTEXT)
     times = {shape.name: median_ms(make_step(model, shape), options.seconds) for shape in SHAPES}
     for shape in SHAPES:

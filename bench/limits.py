@@ -16,7 +16,7 @@ from safetensors import safe_open
 
 from bench.load import Workload
 
-USABLE_ARITHMETIC = {16: ("float32", "bfloat16"), 8: ("float32", "bfloat16", "int8")}
+USABLE_ARITHMETIC = {16: ("float32", "bfloat16"), **dict.fromkeys((8, 4), ("float32", "bfloat16", "int8"))}
 
 
 def probe() -> dict[str, float]:

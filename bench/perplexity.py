@@ -7,15 +7,23 @@ plain torch twin in float32.
 import argparse
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import torch
 from tokenizers import Tokenizer
 
 from bench.kernels import SMALL, model_folder, paged_batch
+from bench.peers import llama_server
 from tailrace.engine.kernels import Backend, select_backend
+from tailrace.engine.kernels.select import QUANTIZATIONS
 from tailrace.engine.models import SingleRank, load_model
 
 WINDOW = 512
+SETTINGS: dict[str, dict[str, Any]] = {
+    "bfloat16": {},
+    **{name: {"quantization": name} for name in QUANTIZATIONS},
+    "fp8 cache": {"kv_cache_dtype": "fp8"},
+}
 
 
 def python_reference() -> str:
@@ -25,14 +33,14 @@ def python_reference() -> str:
 
 
 def logprobs(folder: Path, backend: Backend, windows: torch.Tensor) -> torch.Tensor:
-    """Of every token but each window's first."""
+    """Of the tokens in each window's second half, as llama.cpp scores them."""
     model = load_model(folder, backend, SingleRank(), max_model_len=WINDOW)
     batch = paged_batch(1, WINDOW, WINDOW)
     caches = model.new_caches(batch.block_tables[0].numel())
     scores = []
     for token_ids in windows:
-        logits = model.logits(model.forward(model.embed(token_ids), batch, caches)[:-1])
-        scores.append(backend.log_softmax(logits).gather(1, token_ids[1:, None]))
+        logits = model.logits(model.forward(model.embed(token_ids), batch, caches)[WINDOW // 2 : -1])
+        scores.append(backend.log_softmax(logits).gather(1, token_ids[WINDOW // 2 + 1 :, None]))
     return torch.cat(scores).double()
 
 
@@ -42,6 +50,7 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default=SMALL)
     parser.add_argument("--text", type=Path)
     parser.add_argument("--windows", type=int, default=16, help=f"of {WINDOW} tokens, at most")
+    parser.add_argument("--llama-cpp", nargs="+", default=[], metavar="WEIGHTS", help="its own too, such as q4_0")
     options = parser.parse_args()
 
     folder = model_folder(options.model)
@@ -52,15 +61,21 @@ def main() -> None:
     windows = torch.tensor(token_ids).unfold(0, WINDOW, WINDOW)[: options.windows]
 
     reference = logprobs(folder, select_backend("plain", dtype="float32"), windows)
-    print(f"{len(reference)} tokens\n{'float32':10}perplexity {(-reference.mean()).exp():.3f}")
-    for quantization in (None, "int8"):
-        scores = logprobs(folder, select_backend("cpu", quantization=quantization), windows)
+    exact = float((-reference.mean()).exp())
+    print(f"{len(reference)} tokens\n{'float32':16}perplexity {exact:.3f}")
+    for name, settings in SETTINGS.items():
+        scores = logprobs(folder, select_backend("cpu", **settings), windows)
         loss = reference - scores
         print(
-            f"{quantization or 'bfloat16':10}perplexity {(-scores.mean()).exp():.3f}",
+            f"{name:16}perplexity {(-scores.mean()).exp():.3f}",
             f"({loss.mean().expm1():+.2%} ± {loss.std() / len(loss) ** 0.5:.2%}),",
             f"mean logprob error {loss.abs().mean():.4f}",
+            flush=True,
         )
+    for weights in options.llama_cpp:
+        found = llama_server.perplexity(options.model, weights, text, WINDOW, len(windows))
+        megabytes = llama_server.gguf(options.model, weights).stat().st_size / 1e6
+        print(f"{'llama.cpp ' + weights:16}perplexity {found:.3f} ({found / exact - 1:+.2%}), {megabytes:,.0f} MB")
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ class Contestant:
 
     engine: str
     settings: str
-    bits: int  # the class that it competes in: 16 or 8
+    bits: int  # the class that it competes in: 16, 8 or 4
     version: str
     start: Callable[[], AbstractContextManager[Running]]
     best_at: str = EVERYTHING  # the workloads at which no other of the engine's settings was faster

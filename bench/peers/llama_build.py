@@ -25,13 +25,14 @@ def source() -> Path:
     return SOURCE
 
 
-def llama_server() -> Path:
+def program(name: str) -> Path:
+    """Such as `llama-server`, built first if need be."""
     build = FOLDER / f"build-{RELEASE}"
-    server = build / "bin/llama-server"
-    if not server.exists():
+    path = build / "bin" / name
+    if not path.exists():
         options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", *(f"-DLLAMA_{name}=OFF" for name in SWITCHED_OFF)]
         options.append(f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={Path(__file__).with_name('llama_cold.cmake')}")
         run("cmake", "-S", source(), "-B", build, *options)
         jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL", str(len(os.sched_getaffinity(0))))
-        run("cmake", "--build", build, "--target", "llama-server", "--parallel", jobs)
-    return server
+        run("cmake", "--build", build, "--target", name, "--parallel", jobs)
+    return path

@@ -59,6 +59,8 @@ def start(folder: Path, properties: dict[str, str]) -> Iterator[Running]:
 
 
 def contestants(model: str, bits: int) -> Iterator[Contestant]:
+    if bits not in WEIGHTS:
+        return
     folder, version = exported(model, WEIGHTS[bits]), OPENVINO.version("openvino-genai")
     for name, properties in PROPERTIES.items():
         settings, best_at = f"{WEIGHTS[bits]}, {name}", BEST_AT[bits].get(name, "")

@@ -20,7 +20,7 @@ def start(model: str, dtype: str) -> AbstractContextManager[Running]:
 
 
 def contestants(model: str, bits: int) -> Iterator[Contestant]:
-    for dtype, best_at in SETTINGS[bits]:
+    for dtype, best_at in SETTINGS.get(bits, []):
         yield Contestant(
             "transformers",
             dtype,
