@@ -39,8 +39,7 @@ def test_sampling_fields(route, given, meant):
 
 def test_minus_one_lifts_the_limit_of_a_chat_but_not_of_a_completion():
     assert started(CHAT, {"messages": HELLO, "max_tokens": -1}).sampling.max_tokens is None
-    with pytest.raises(ValueError, match="send null for no limit"):
-        started(COMPLETIONS, {"prompt": "Hi", "max_tokens": -1})
+    assert "send null for no limit" in saying("").ask(COMPLETIONS, {"prompt": "Hi", "max_tokens": -1}).error.message
 
 
 @pytest.mark.parametrize("wrong", [{"max_tokens": 2.5}, {"temperature": "nan"}, {"stream": 2}, {"typical_p": 0.5}])
