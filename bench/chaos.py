@@ -1,7 +1,7 @@
 """Kill workers and ranks under load, and count what clients lose: `python -m bench.chaos`.
 
 Real processes serve a replayed trace over HTTP. Every stream is compared, chunk for chunk, with the one that the same
-request gave before anything was killed.
+request gave before anything was killed. Greedy and slow clients keep coming beside them.
 """
 
 import argparse
@@ -12,13 +12,16 @@ import resource
 import signal
 import sys
 import time
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count, pairwise, takewhile
 
+import psutil
 import uvloop
 
-from bench import load, servers
+from bench import greedy, load, servers
 from bench.report import table
 
 NUM_LINES = 64
@@ -37,6 +40,8 @@ class Tally:
     num_wrong: int = 0
     kills: dict[str, list[float]] = field(default_factory=lambda: {"worker": [], "rank": []})
     pauses: dict[str, float] = field(default_factory=lambda: {"none": 0.0, "worker": 0.0, "rank": 0.0})
+    peak_mb: float = 0.0
+    greedy: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))  # their statuses
 
     def note_pauses(self, moments: list[float]) -> None:
         """A pause is put down to a rank, or else a worker, that was killed during it or just before."""
@@ -72,6 +77,20 @@ async def stream_all(url: str, numbers: Iterator[int], expected: list[object], t
         tally.num_done += 1
 
 
+async def misbehave(url: str, name: str, tally: Tally) -> None:
+    while True:
+        status = await greedy.CLIENTS[name](url)
+        tally.greedy[name][status] += 1
+        await asyncio.sleep(1)
+
+
+async def watch_memory(server: servers.Tailrace, tally: Tally) -> None:
+    while True:
+        with suppress(psutil.Error):  # a process was killed meanwhile
+            tally.peak_mb = max(tally.peak_mb, await asyncio.to_thread(server.pss_mb))
+        await asyncio.sleep(0.25)
+
+
 async def whole_engine(server: servers.Tailrace, num_processes: int) -> dict[str, int]:
     while len(pids := await asyncio.to_thread(server.pids)) < num_processes:
         await asyncio.sleep(0.05)
@@ -105,8 +124,16 @@ async def run(server: servers.Tailrace, options: argparse.Namespace) -> bool:
     await load_with(iter(range(2 * options.streams)), Tally())  # so that memory is first read at its working size
     memory, tally, started = server.pss_mb(), Tally(), time.perf_counter()
     killing = asyncio.create_task(kill(server, options, len(server.pids()), tally))
+    beside = [asyncio.create_task(misbehave(server.url, name, tally)) for name in list(greedy.CLIENTS) * options.greedy]
+    beside.append(asyncio.create_task(watch_memory(server, tally)))
     await load_with(takewhile(lambda number: number < options.requests or not killing.done(), count()), tally)
     await killing
+    for task in beside:
+        task.cancel()
+        with suppress(asyncio.CancelledError):
+            await task
+    for _ in range(100):  # the engine has yet to notice that the greedy clients have left
+        await asyncio.sleep(0.1 * any(server.status()["records"].values()))
     rows = {
         "requests": f"{tally.num_done:,}, {options.streams:,} at a time, in {time.perf_counter() - started:.0f} s",
         "kills": f"{len(tally.kills['worker'])} of a worker, {len(tally.kills['rank'])} of the rank",
@@ -115,9 +142,11 @@ async def run(server: servers.Tailrace, options: argparse.Namespace) -> bool:
         "longest pause with no kill": f"{tally.pauses['none']:.2f} s",
         "longest pause at a worker's death": f"{tally.pauses['worker']:.2f} s",
         "longest pause at the rank's death": f"{tally.pauses['rank']:.2f} s",
-        "memory (PSS) at the start and the end": f"{memory:.0f} MB, {server.pss_mb():.0f} MB",
+        "memory (PSS): start, peak, end": f"{memory:.0f} MB, {tally.peak_mb:.0f} MB, {server.pss_mb():.0f} MB",
         "requests remembered at the end": str(sum(server.status()["records"].values())),
     }
+    for name, statuses in sorted(tally.greedy.items()):
+        rows[f"statuses of {name}"] = ", ".join(f"{status}: {num}" for status, num in sorted(statuses.items()))
     print(table(["Chaos", "Result"], map(list, rows.items())))
     return not tally.num_lost and not tally.num_wrong
 
@@ -127,6 +156,7 @@ def main() -> None:
     parser.add_argument("--streams", type=int, default=2000)
     parser.add_argument("--requests", type=int, default=100_000, help="at least: they go on until the last kill")
     parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--greedy", type=int, default=1, help="greedy and slow clients of each kind")
     parser.add_argument("--step-ms", type=float, default=150)
     options = parser.parse_args()
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)

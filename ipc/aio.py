@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextvars import Context
 from typing import Generic, TypeVar
 
 import zmq
@@ -38,7 +39,7 @@ class LoopLink(Generic[M]):
     def _look_again(self) -> None:
         if not self._is_due and self._link.is_readable():
             self._is_due = True
-            self._loop.call_soon(self._read)
+            self._loop.call_soon(self._read, context=Context())  # not in that of whoever happened to send
 
     def _read(self) -> None:
         self._is_due = False

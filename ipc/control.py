@@ -4,6 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from tailrace.ipc.blame import Suspects
 from tailrace.ipc.commands import Command, Result
 from tailrace.ipc.model import ModelInfo
 from tailrace.ipc.settings import Settings
@@ -91,7 +92,8 @@ class WorkerLost(_Message):
     """Launcher -> router."""
 
     name: str
-    suspect: int | None = None  # the request whose user code was running
+    suspects: Suspects | None = None  # None: it left no note, or its host was lost
+    has_crashed: bool = False  # or was stuck. False: it was killed, for want of memory or by anyone
 
 
 class Roster(_Message):

@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from tailrace.ipc.blame import Suspects
 from tailrace.ipc.control import Control, Start
 
 PULSE_SECONDS = 0.2
@@ -76,14 +77,14 @@ class Exited(_Message):
 
     name: str
     status: int
-    suspect: int | None  # from a worker's blame note
+    suspects: Suspects | None  # from a worker's blame note
 
 
 class Pulse(_Message):
     """A heartbeat, in both directions. The launcher learns that a node is gone when sending it one fails."""
 
     suspended: list[str] = []
-    suspects: dict[str, int] = {}  # what each worker's blame note says now, should it be killed for being stuck
+    suspects: dict[str, Suspects] = {}  # what each worker's blame note says now, should it be killed for being stuck
 
 
 class Terminated(_Message):

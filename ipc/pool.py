@@ -2,9 +2,11 @@
 
 from msgspec import Raw, Struct
 
+from tailrace.ipc.budget import ALLOWANCE_BYTES
 from tailrace.ipc.client import End, Head
 
 MAX_SHORT_BODY_BYTES = 8192  # a longer body is prepared off the worker's loop, and reported once it has been
+BODY_COPIES = 2  # the router's and the worker's
 
 
 class _Message(Struct, tag=True, array_like=True):
@@ -15,6 +17,13 @@ class Join(_Message):
     """Worker -> router, once it can take requests."""
 
     index: int
+
+
+class Trial(Struct, frozen=True, array_like=True):
+    """The request may have killed its last worker, so at first its plugins run while no other request's do."""
+
+    patience_seconds: float  # how long it keeps its turn without getting on
+    linger_seconds: float  # how long it keeps it after it has come as far as before
 
 
 class Assign(_Message):
@@ -28,6 +37,8 @@ class Assign(_Message):
     created: int  # seconds since 1970
     epoch: int = 0  # rises each time that the request moves to another worker
     num_delivered: int = 0  # events of the log whose output the client already has
+    num_granted_bytes: int = ALLOWANCE_BYTES  # of memory, for all that it holds
+    trial: Trial | None = None
 
 
 class Cancel(_Message):
@@ -40,6 +51,21 @@ class Adapters(_Message):
     """Router -> worker, ahead of any request that is admitted after they have changed."""
 
     folders: dict[str, str]  # of the LoRA adapters that are loaded, by name
+
+
+class Claim(Struct, frozen=True, array_like=True):
+    """The request is about to hold this much memory in all. If there is no room, the router ends it or a larger one."""
+
+    request_id: int
+    num_bytes: int
+    is_for_output: bool = False  # the worker awaits no `Grant`
+
+
+class Grant(_Message):
+    """Router -> worker: the answer to a `Claim`."""
+
+    request_id: int
+    num_bytes: int
 
 
 class Load(Struct, frozen=True, array_like=True):
@@ -58,7 +84,8 @@ class Output(_Message):
     ends: list[End] = []
     load: Load = Load()
     prepared: list[int] = []  # requests that were being prepared off the loop, and are now with the scheduler
+    claims: list[Claim] = []
 
 
-ToWorker = Assign | Cancel | Adapters
+ToWorker = Assign | Cancel | Grant | Adapters
 FromWorker = Join | Output

@@ -335,6 +335,10 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         ),
     ] = 4096
     max_request_bytes: Annotated[Count, About("limits", "size of a request's body")] = 32 * 2**20
+    max_request_memory: Annotated[
+        Annotated[int, Meta(ge=2**20, le=2**50)] | None,
+        About("limits", "bytes that open requests may hold together (default: 1 GiB, or more with gRPC or a GPU)"),
+    ] = None
     max_image_pixels: Annotated[Count, About("limits", "pixels of one image in a request")] = 8192 * 4096
     limit_mm_per_prompt: Annotated[
         dict[Literal["image", "video", "audio"], Index | MediaLimit],
@@ -361,6 +365,12 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     def max_grpc_request_bytes(self) -> int:
         """Images arrive there as tensors of floats, many times the size of their files."""
         return 8 * self.max_request_bytes
+
+    @property
+    def request_memory_bytes(self) -> int:
+        """By default there is room for the largest body, and for what is made of it."""
+        largest = self.max_request_bytes if self.grpc_port is None else self.max_grpc_request_bytes
+        return self.max_request_memory or max(2**30, 6 * largest)
 
     @property
     def max_tokenizer_cache_bytes(self) -> int:

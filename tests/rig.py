@@ -19,12 +19,13 @@ from tailrace.engine.replay.player import Player
 from tailrace.engine.scheduler import core as scheduler_core
 from tailrace.engine.scheduler.kv_transfer.connector import OtherEngines
 from tailrace.ipc import client, commands, control, event_log, plans, pool
-from tailrace.ipc.blame import NOTE_BYTES
+from tailrace.ipc.blame import NOTE_BYTES, Suspects
 from tailrace.ipc.codec import Decoder, encode
 from tailrace.ipc.kv_transfer import FromKvTransfer
 from tailrace.ipc.settings import Settings
 from tailrace.ipc.sockets import Sent
 from tailrace.launcher.model import resolve_model
+from tailrace.workers.blame import BlamingLoop
 from tailrace.workers.job import Context
 from tailrace.workers.outbox import Outbox
 from tailrace.workers.registry import Registry
@@ -113,7 +114,7 @@ class Rig:
         self._chance = random.Random(race)
         self._wires = defaultdict(deque)
         self._notes = {}
-        self._loop = asyncio.new_event_loop()
+        self._loop = BlamingLoop()
         self.router = router_core.Router(
             self.settings,
             "memory",
@@ -142,8 +143,8 @@ class Rig:
         return answer
 
     def submit(self, route, body, headers=None):
-        """A dict is sent as JSON, as over HTTP, except to the native route."""
-        if isinstance(body, dict) and route != "generate":
+        """A dict is sent as JSON, as over HTTP, except to the routes that are not HTTP's."""
+        if isinstance(body, dict) and route != "generate" and not route.startswith("_grpc/"):
             body = json.dumps(body).encode()
         request_id = len(self.answers)
         self.answers[request_id] = Answer()
@@ -179,14 +180,16 @@ class Rig:
         self._post(name, b"router", pool.Join(len(self._notes)))
         return name
 
-    def kill_worker(self, name, suspect=None):
+    def kill_worker(self, name, suspects=Suspects(), has_crashed=False):  # noqa: B008 - it is frozen
         """Some of what it had sent still arrives, perhaps after the news of its death."""
-        for response in self.workers.pop(name)._responses.values():
-            response.close()  # its tasks die with it
+        worker = self.workers.pop(name)
+        for request_id, request in list(worker._open.items()):
+            request.call.cleanups.clear()
+            worker._forget(request_id)  # its tasks and threads die with it
         for (sender, _), frames in self._wires.items():
             for _ in range(self._chance.randint(0, len(frames)) if sender == name else 0):
                 frames.pop()
-        self._post(b"launcher", b"router", control.WorkerLost(name.decode(), suspect))
+        self._post(b"launcher", b"router", control.WorkerLost(name.decode(), suspects, has_crashed))
 
     def replace_ranks(self):
         if self._incarnation >= 0:

@@ -3,10 +3,12 @@
 import asyncio
 import gc
 import importlib
+import logging
+import os
+import signal
 import sys
 from collections.abc import Callable
 
-import uvloop
 from msgspec.structs import replace
 
 from tailrace.ipc import blame, child, event_log, pool
@@ -14,6 +16,7 @@ from tailrace.ipc.aio import LoopLink
 from tailrace.ipc.commands import Result
 from tailrace.ipc.control import HEARTBEAT_SECONDS, Register, Start
 from tailrace.ipc.sockets import Link, Waiter
+from tailrace.workers.blame import BlamingLoop, trace_threads
 from tailrace.workers.job import Context
 from tailrace.workers.outbox import Outbox
 from tailrace.workers.registry import load_plugins
@@ -21,11 +24,15 @@ from tailrace.workers.routes import check_settings
 from tailrace.workers.text.tokenizer import Tokenizer
 from tailrace.workers.worker import Worker
 
+log = logging.getLogger(__name__)
+_MAX_ABANDONED_THREADS = 256
+
 
 def main(start: Start, launcher: child.Launcher) -> None:
     settings, model = start.settings, start.model
     if start.modules:
         sys.path.append(start.modules)  # last: what this host has installed comes first
+    trace_threads()
     tokenizer = Tokenizer(model.tokenizer_folder, model.chat_template, settings.trust_remote_code)
     plugins = load_plugins(settings.plugin)
     check_settings(Context(settings, model, tokenizer, plugins))
@@ -34,7 +41,8 @@ def main(start: Start, launcher: child.Launcher) -> None:
     gc.freeze()
     gc.set_threshold(20_000)  # a step makes thousands of short-lived records, and none of them a cycle
     sys.setswitchinterval(0.0005)  # while a thread prepares, the loop waits this long for the GIL after a system call
-    uvloop.run(_serve(start, launcher, Context(settings, model, tokenizer, plugins), scheduler))
+    with asyncio.Runner(loop_factory=BlamingLoop) as runner:
+        runner.run(_serve(start, launcher, Context(settings, model, tokenizer, plugins), scheduler))
 
 
 def _ask_context_length(scheduler: Link[event_log.ToWorker]) -> int:
@@ -74,6 +82,9 @@ async def _serve(start: Start, launcher: child.Launcher, context: Context, link:
     launcher.ready()
     while not failure.done():
         worker.preparer.exit_if_stuck()
+        if (num_threads := worker.blame.num_abandoned_threads()) > _MAX_ABANDONED_THREADS:
+            log.error("%d threads of plugins hang, long after their requests ended; this worker makes way", num_threads)
+            os.kill(os.getpid(), signal.SIGKILL)  # not a crash, for which its open requests would be suspected
         launcher.beat()
         await asyncio.wait([failure], timeout=HEARTBEAT_SECONDS)
     await failure

@@ -10,6 +10,7 @@ from tailrace.ipc.event_log import Tokens
 from tailrace.ipc.generation import Finish, Logprob
 from tailrace.plugins.formatter import Delta, Token
 from tailrace.workers.job import Context, Job
+from tailrace.workers.preparing import in_slices
 from tailrace.workers.text.detokenizer import Detokenizer
 from tailrace.workers.text.stops import StopMatcher
 from tailrace.workers.text.tokenizer import Tokenizer
@@ -39,7 +40,7 @@ def spell_prompt(tokenizer: Tokenizer, token_ids: list[int], logprobs: list[Logp
     detokenizer = Detokenizer(tokenizer, [], skip_special_tokens=False)
     texts = [detokenizer.push(token_id) for token_id in token_ids]
     texts[-1] += detokenizer.flush()
-    return list(map(speller(tokenizer), token_ids, texts, [None, *logprobs]))
+    return list(in_slices(map(speller(tokenizer), token_ids, texts, [None, *logprobs])))
 
 
 class Choice:

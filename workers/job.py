@@ -129,6 +129,12 @@ class JobOptions:
     def num_samples(self) -> int:
         return self.n if self.best_of is None else self.best_of
 
+    @property
+    def num_top_logprobs(self) -> int | None:
+        """As in `Sampling.logprobs`, for the ranks: the formatter or `best_of` may need what the client does not."""
+        is_needed = self.formatter.needs_logprobs or self.num_samples > self.n
+        return 0 if self.sampling.logprobs is None and is_needed else self.sampling.logprobs
+
 
 @dataclass(kw_only=True)
 class Job(JobOptions):
@@ -141,7 +147,7 @@ class Job(JobOptions):
     kv_producer: str | None = None
     # Given a choice's index, a function that takes reasoning and tool calls out of each of its deltas, in place.
     new_parser: Callable[[int], Callable[[Delta], None]] | None = None
-    runs_user_code: bool = False  # in its parsers or inside a formatter of ours; `Response` checks `formatter` itself
+    runs_user_code: bool = False  # in its parsers or inside a formatter of ours; `Worker` checks `formatter` itself
 
 
 Handler = Callable[[Call, Context], Job | Reply]

@@ -1,10 +1,12 @@
 """What a worker has to say, gathered into one message a step."""
 
+import asyncio
 import time
 from collections.abc import Callable
+from contextvars import Context
 
 from tailrace.ipc.client import End, Error, Head
-from tailrace.ipc.pool import Load, Output
+from tailrace.ipc.pool import Claim, Load, Output
 
 # The load is reported this often even with no output to send, as when no open response streams.
 _LOAD_SECONDS = 0.1
@@ -23,7 +25,9 @@ class Outbox:
         # The heartbeat. It is also sent between calls of a user's code: a worker that takes a long stream over makes
         # many slow calls in a row, and the launcher would take it for hung.
         self.beat = beat
+        self.count_open: Callable[[], int] = lambda: 0
         self._to_router = to_router
+        self._is_flush_due = False
         self._output = _empty()
         self._num_open = 0
         self._sent_at = 0.0
@@ -44,12 +48,22 @@ class Outbox:
     def prepared(self, request_id: int) -> None:
         self._output.prepared.append(request_id)
 
+    def claim(self, claim: Claim) -> None:
+        self._output.claims.append(claim)
+        self.flush_soon()
+
     def note_step(self, sent_at: float) -> None:
         self._lag_seconds = max(0.0, time.time() - sent_at)
 
-    def flush(self, num_open: int) -> None:
-        now = time.monotonic()
-        has_news = self._output.ids or self._output.ends or self._output.prepared
+    def flush_soon(self) -> None:
+        if not self._is_flush_due:
+            self._is_flush_due = True
+            asyncio.get_running_loop().call_soon(self.flush, context=Context())  # nobody is to be blamed for it
+
+    def flush(self) -> None:
+        self._is_flush_due = False
+        now, num_open = time.monotonic(), self.count_open()
+        has_news = self._output.ids or self._output.ends or self._output.prepared or self._output.claims
         if has_news or num_open != self._num_open or now > self._sent_at + _LOAD_SECONDS:
             self._num_open, self._sent_at = num_open, now
             self._output.load = Load(num_open, self._lag_seconds if num_open else 0.0, time.process_time())

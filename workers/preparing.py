@@ -3,6 +3,7 @@
 A short request is prepared on the worker's loop. Any other gets a thread, and the threads take turns: one runs for a
 slice of time, and gives way at its next call of `pause`. Work that has no place to pause, such as decoding an image,
 takes turns only with its own kind. So at most one request runs in each `Place`, which lets the blame note name it.
+Responses use the same threads for whatever is heavy to write.
 """
 
 import asyncio
@@ -11,7 +12,7 @@ import os
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from enum import IntEnum
@@ -64,6 +65,12 @@ def pause() -> None:
         task.turns.give_way(task)
 
 
+def in_slices(items: Iterable[T]) -> Iterator[T]:
+    for item in items:
+        pause()
+        yield item
+
+
 def require(place: Place) -> None:
     """Call this ahead of work that is too long for the places before `place`."""
     if _current.place is not None and _current.place < place:
@@ -84,6 +91,12 @@ class Preparer:
     def __init__(self, note: memoryview) -> None:
         self._note = note
         self._turns = {place: _Turns(place, note) for place in (Place.SLICED, Place.UNSLICED)}
+        self._loop_turn = asyncio.Lock()
+
+    async def wait_for_loop(self) -> None:
+        """`pause` for work that stays on the loop. One waiter goes on at a time, and sockets are read in between."""
+        async with self._loop_turn:
+            await asyncio.sleep(0)
 
     async def run(self, work: Callable[[], T], request_id: int, num_bytes: int, place: Place) -> T:
         """If this is cancelled, the work ends with its slice."""

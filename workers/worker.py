@@ -6,124 +6,188 @@ It holds nothing that a request and its log cannot rebuild, so it may be killed 
 import asyncio
 import inspect
 import logging
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from functools import partial
 
 from msgspec.structs import replace
 
-from tailrace.ipc.blame import NOBODY
+from tailrace.ipc.blame import LOOP, NOBODY
 from tailrace.ipc.client import Error
-from tailrace.ipc.event_log import Events, Submit, unpacked
-from tailrace.ipc.pool import MAX_SHORT_BODY_BYTES, Assign, Cancel
-from tailrace.workers.blame import blamed
+from tailrace.ipc.event_log import Events, Submit
+from tailrace.ipc.pool import MAX_SHORT_BODY_BYTES, Assign, Cancel, Grant, ToWorker
+from tailrace.workers.account import DECODED_BODY, IMAGES, Account, reserve
+from tailrace.workers.blame import Blame, Owner
+from tailrace.workers.cost import Cost, cost_of, decoded_size, num_certain_tokens
 from tailrace.workers.job import Call, Context, Job, RefusalError, Reply
 from tailrace.workers.limits import check_job
 from tailrace.workers.outbox import Outbox
 from tailrace.workers.preparing import Place, Preparer, WrongPlace, prepare_on_loop, require
-from tailrace.workers.response import Response, describe
+from tailrace.workers.response import Response, Shared, describe
 from tailrace.workers.routes import find_handler
+from tailrace.workers.trials import Trials
 
 log = logging.getLogger(__name__)
 _MAX_SLICED_BODY_BYTES = 2**21  # decoding a body cannot pause
 
+Prepared = tuple[Job, Cost] | Reply
+
+
+@dataclass(slots=True)
+class _Open:
+    assign: Assign
+    call: Call
+    account: Account
+    owner: Owner | None = None  # from its first call of a plugin on
+    task: asyncio.Task[None] | None = None  # while it is on its way to the scheduler, off the loop
+
 
 class Worker:
-    """Takes requests from the router and events from the scheduler, and keeps a `Response` for each open request."""
+    """Takes requests from the router and events from the scheduler, and keeps a `Response` for each open request.
+
+    It runs on a `BlamingLoop`.
+    """
 
     def __init__(self, context: Context, outbox: Outbox, note: memoryview) -> None:
         self.preparer = Preparer(note)
+        self.blame = Blame(note)
         self._context = context
         self._outbox = outbox
         self._note = note
-        self._preparing: dict[int, asyncio.Task[None]] = {}
-        self._processed: dict[int, Call] = {}
-        self._responses: dict[int, Response] = {}
-        self._is_flush_due = False
+        self._trials = Trials(note)
+        self._shared = Shared(context, outbox, self.preparer, self._trials, self._end)
+        self._open: dict[int, _Open] = {}
+        self._responses: dict[int, Response] = {}  # of those that the scheduler has
+        outbox.count_open = self._open.__len__
 
-    def handle(self, message: Assign | Cancel | Events) -> None:
+    def handle(self, message: ToWorker | Events) -> None:
         if isinstance(message, Events):
             self._outbox.note_step(message.sent_at)
             responses = self._responses
-            for event in unpacked(message.events):
+            for event in message.events:
                 if response := responses.get(event.request_id):
                     response.take(event)
         elif isinstance(message, Cancel):
             self._forget(message.request_id)
-        elif self._context.plugins.processors:
-            self._preparing[message.request_id] = asyncio.create_task(self._process_and_accept(message))
-        else:
-            self._accept(message, Call(message))
-        self._flush()
+        elif isinstance(message, Grant):
+            if request := self._open.get(message.request_id):
+                request.account.on_grant(message.num_bytes)
+        elif isinstance(message, Assign):
+            account = Account(message, self._context.settings.request_memory_bytes, self._outbox.claim)
+            request = self._open[message.request_id] = _Open(message, Call(message), account)
+            if self._context.plugins.processors:
+                self._go_on(request, self._process_and_accept)
+            else:
+                self._accept(request)
+        self._outbox.flush()
 
-    async def _process_and_accept(self, assign: Assign) -> None:
-        call = self._processed[assign.request_id] = Call(assign)
-        try:
-            await blamed(self._process(call), self._note, assign.request_id)
-            if self._preparing.pop(assign.request_id, None):
-                self._accept(assign, call)
-        except BaseException as error:
-            if self._preparing.pop(assign.request_id, None):
-                self._refuse(assign, error)
-        self._flush()
+    def _go_on(self, request: _Open, step: Callable[[_Open], Awaitable[None]]) -> None:
+        async def guarded() -> None:
+            try:
+                await step(request)
+            except BaseException as error:
+                if request.assign.request_id in self._open:  # else it was `_forget` that cancelled it
+                    self._refuse(request.assign, error)
+            self._outbox.flush()
+
+        request.task = asyncio.create_task(guarded())
+
+    def _owner_of(self, request: _Open) -> Owner:
+        if request.owner is None:
+            request.owner = Owner(self.blame, request.assign.request_id)
+            self._trials.enrol(request.owner, request.assign.trial)
+        return request.owner
+
+    async def _process_and_accept(self, request: _Open) -> None:
+        owner = self._owner_of(request)
+        if request.account.enter(DECODED_BODY, decoded_size(request.call)):
+            await asyncio.wrap_future(request.account.claim())
+        await self._trials.wait_for_turn(owner)
+        await owner.wait_for(owner.run(asyncio.create_task, self._process(request.call)))
+        if request.assign.request_id in self._open:  # a processor may have swallowed its cancellation
+            self._accept(request)
 
     async def _process(self, call: Call) -> None:
         for process in self._context.plugins.processors:
             if inspect.isawaitable(result := process(call, self._context)):
                 await result
 
-    def _accept(self, assign: Assign, call: Call) -> None:
-        self._note[0] = assign.request_id
+    def _accept(self, request: _Open) -> None:
+        self._note[LOOP] = request.assign.request_id
         try:
-            self._begin(assign, call, prepare_on_loop(partial(self._prepare, call)))
+            prepared = prepare_on_loop(partial(self._prepare, request))
+            if request.account.is_covered:
+                self._begin(request, prepared)
+            else:
+                self._go_on(request, partial(self._claim_and_begin, prepared=prepared))
         except WrongPlace as wrong:
-            self._preparing[assign.request_id] = asyncio.create_task(self._accept_off_loop(assign, call, wrong.place))
+            self._go_on(request, partial(self._accept_off_loop, place=wrong.place))
         except BaseException as error:
-            self._refuse(assign, error)
+            self._refuse(request.assign, error)
         finally:
-            self._note[0] = NOBODY
+            self._note[LOOP] = NOBODY
 
-    async def _accept_off_loop(self, assign: Assign, call: Call, place: Place) -> None:
-        try:
-            job = await self.preparer.run(partial(self._prepare, call), assign.request_id, len(assign.body), place)
-            if self._preparing.pop(assign.request_id, None):
-                self._outbox.prepared(assign.request_id)
-                self._begin(assign, call, job)
-        except BaseException as error:
-            if self._preparing.pop(assign.request_id, None) or assign.request_id in self._responses:
-                self._refuse(assign, error)
-        self._flush()
+    async def _accept_off_loop(self, request: _Open, place: Place) -> None:
+        request_id, num_bytes = request.assign.request_id, len(request.assign.body)
+        prepared = await self.preparer.run(partial(self._prepare, request), request_id, num_bytes, place)
+        self._outbox.prepared(request_id)
+        await self._claim_and_begin(request, prepared)
 
-    def _prepare(self, call: Call) -> Job | Reply:
+    async def _claim_and_begin(self, request: _Open, prepared: Prepared) -> None:
+        if not request.account.is_covered:
+            await asyncio.wrap_future(request.account.claim())
+        request.task = None
+        self._begin(request, prepared)
+
+    def _prepare(self, request: _Open) -> Prepared:
+        call, account = request.call, request.account
         if (num_bytes := len(call.raw_body)) > MAX_SHORT_BODY_BYTES:
             require(Place.SLICED if num_bytes <= _MAX_SLICED_BODY_BYTES else Place.UNSLICED)
-        job = find_handler(call.route)(call, self._context)
-        if isinstance(job, Job):
-            for adapt in call.adapters:
-                adapt(job)
-            try:
-                check_job(job, self._context.model)
-            except ValueError as error:
-                refusal = job.describe_error(400, str(error))
-                raise RefusalError(refusal.status, refusal.message, refusal.data) from None
-        return job
-
-    def _begin(self, assign: Assign, call: Call, job: Job | Reply) -> None:
-        request_id, outbox = assign.request_id, self._outbox
+        with account:
+            reserve(DECODED_BODY, decoded_size(call))
+            job = find_handler(call.route)(call, self._context)
         if isinstance(job, Reply):
-            outbox.head(request_id, job.content_type)
-            outbox.data(request_id, 0, job.data)
+            return job
+        for adapt in call.adapters:
+            adapt(job)
+        try:
+            check_job(job, self._context.model)
+            cost = cost_of(job)
+            if not vars(call).get("body"):  # the handler has let go of it
+                account.enter(DECODED_BODY, 0)
+            account.enter(IMAGES, cost.images)
+            account.enter("its prompts and choices", cost.inputs + cost.echoes)
+            account.enter("the logprobs of its prompts", cost.prompt_logprobs)
+            account.check_output(num_certain_tokens(job, self._context.model.max_model_len), cost.per_token)
+        except ValueError as error:
+            refusal = job.describe_error(400, str(error))
+            raise RefusalError(refusal.status, refusal.message, refusal.data) from None
+        return job, cost
+
+    def _begin(self, request: _Open, prepared: Prepared) -> None:
+        assign, call, outbox = request.assign, request.call, self._outbox
+        request_id = assign.request_id
+        if isinstance(prepared, Reply):
+            outbox.head(request_id, prepared.content_type)
+            outbox.data(request_id, 0, prepared.data)
             self._end(request_id, None)
             return
-        sampling = job.sampling
-        if sampling.logprobs is None and (job.formatter.needs_logprobs or job.num_samples > job.n):
-            sampling = replace(sampling, logprobs=0)
+        job, cost = prepared
         num_tokens = sum(len(prompt.token_ids) for prompt in job.prompts)
         log.debug("request %s: %d prompt tokens, X-Request-Id %r", job.id, num_tokens, call.headers.get("x-request-id"))
-        self._responses[request_id] = Response(
-            assign, call, job, self._context, outbox, self._note, self._end, self._flush_soon
-        )
+        job.runs_user_code |= self._context.plugins.is_user_code(type(job.formatter))
+        owner = self._owner_of(request) if job.runs_user_code else None
+        if owner is None and request.owner is not None:  # its processors were all the plugins that it runs
+            self._trials.note_caught_up(request.owner)
+        self._responses[request_id] = Response(assign, call, job, cost, request.account, owner, self._shared)
+        sampling = job.sampling
+        if sampling.logprobs != job.num_top_logprobs:
+            sampling = replace(sampling, logprobs=job.num_top_logprobs)
         submit = Submit(request_id, assign.epoch, job.prompts, job.num_samples, sampling, job.cache_salt)
         submit.is_kv_producer, submit.kv_producer = job.is_kv_producer, job.kv_producer
         outbox.to_scheduler(submit)
+        if cost.images:  # only the ranks need the pixels
+            job.prompts = [replace(prompt, images=[]) for prompt in job.prompts]
 
     def _refuse(self, assign: Assign, error: BaseException) -> None:
         if isinstance(error, RefusalError):
@@ -139,19 +203,14 @@ class Worker:
         self._outbox.end(request_id, error)
 
     def _forget(self, request_id: int) -> None:
-        if task := self._preparing.pop(request_id, None):
-            task.cancel()
+        if (request := self._open.pop(request_id, None)) is None:
+            return
+        request.account.close()
+        if request.task is not None:
+            request.task.cancel()
         if response := self._responses.pop(request_id, None):
             response.close()
-        if call := self._processed.pop(request_id, None):
-            for clean in call.cleanups:
-                clean()
-
-    def _flush_soon(self) -> None:
-        if not self._is_flush_due:
-            self._is_flush_due = True
-            asyncio.get_running_loop().call_soon(self._flush)
-
-    def _flush(self) -> None:
-        self._is_flush_due = False
-        self._outbox.flush(len(self._responses) + len(self._preparing))
+        if request.owner is not None:
+            self._trials.dismiss(request.owner)
+            for clean in request.call.cleanups:
+                request.owner.run(clean)

@@ -3,21 +3,34 @@
 import asyncio
 
 from tailrace.connection import Connection
+from tailrace.gateways.transit import Holding
+from tailrace.ipc.budget import ALLOWANCE_BYTES
 from tailrace.ipc.client import Error
 
 
 class Stream:
-    """Holds at most `max_unread_bytes`, and one burst more, for a reader that is away; past that the request ends."""
+    """Holds at most `max_unread_bytes`, and one burst more, for a reader that is away; past that the request ends.
+
+    What it holds, and what was last read from it, are counted in `holding`.
+    """
 
     def __init__(
-        self, connection: Connection, route: str, body: object, headers: dict[str, str], max_unread_bytes: int
+        self,
+        connection: Connection,
+        route: str,
+        body: object,
+        headers: dict[str, str],
+        max_unread_bytes: int,
+        holding: Holding | None = None,
     ) -> None:
         self.content_type: str | None = None  # set once the request is accepted
         self.has_ended = False
         self.error: Error | None = None
         self._connection = connection
         self._max_unread_bytes = max_unread_bytes
+        self._holding = holding
         self._unread = bytearray()
+        self._num_last_read = 0  # bytes, which the reader holds until it reads again
         self._new_future = asyncio.get_running_loop().create_future
         self._news: asyncio.Future[None] | None = None
         self._is_awaited = False
@@ -25,6 +38,9 @@ class Stream:
 
     async def read(self) -> bytes:
         """All that has come since the last read, which is nothing if `wake`, the head or the end came first."""
+        if self._num_last_read > ALLOWANCE_BYTES and self._holding is not None:
+            self._holding.hold(len(self._unread))
+        self._num_last_read = 0
         if not self._unread and not self.has_ended:
             self._news, self._is_awaited = self._new_future(), True
             try:
@@ -33,6 +49,7 @@ class Stream:
                 self._is_awaited = False
         data = bytes(self._unread)
         self._unread.clear()
+        self._num_last_read = len(data)
         return data
 
     def wake(self) -> None:
@@ -53,6 +70,8 @@ class Stream:
             self._connection.abort(self._id, Error(408, message))
         else:
             self._unread += data
+            if len(self._unread) > ALLOWANCE_BYTES and self._holding is not None:
+                self._holding.hold(len(self._unread) + self._num_last_read)
             self.wake()
 
     def on_end(self, error: Error | None) -> None:

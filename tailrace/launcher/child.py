@@ -91,8 +91,8 @@ class Child(ABC):
     def kill(self, grace_seconds: float = 0.0) -> None: ...
 
     @abstractmethod
-    def take_suspect(self, folder: str) -> int | None:
-        """Of a dead worker: the request whose user code it was running."""
+    def take_suspects(self, folder: str) -> blame.Suspects | None:
+        """Of a dead worker: the requests whose code it was running."""
 
     def exit_reason(self) -> str:
         status = self.status or 0
@@ -157,5 +157,5 @@ class LocalChild(Child):
             self._process.kill()
         self.status = self._process.wait()
 
-    def take_suspect(self, folder: str) -> int | None:
+    def take_suspects(self, folder: str) -> blame.Suspects | None:
         return blame.take_note(folder, self.name)

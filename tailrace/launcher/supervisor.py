@@ -13,6 +13,7 @@ there are not started again, and can never stop the engine.
 import asyncio
 import itertools
 import logging
+import signal
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -165,6 +166,7 @@ class Supervisor:
 
     def _on_exit(self, child: Child, exit_reason: str | None = None) -> None:
         assert self._start is not None
+        has_crashed = exit_reason is not None or child.status != -signal.SIGKILL
         slot, exit_reason = (child.role, child.index), exit_reason or child.startup_error or child.exit_reason()
         fails_startup = not self.started.is_set() and (child.role == "rank" or not child.is_ready)
         if fails_startup or child.role in ("router", "scheduler") or self.ended.done():
@@ -174,7 +176,8 @@ class Supervisor:
         else:
             del self._children[slot]
             if child.role == "worker":
-                self._send_to("router", control.WorkerLost(child.name, child.take_suspect(self._start.folder)))
+                suspects = child.take_suspects(self._start.folder)
+                self._send_to("router", control.WorkerLost(child.name, suspects, has_crashed))
             for observer in self.observers:
                 observer.on_death(child)
             self._restart_later([slot], exit_reason, skips_backoff=child.is_ready)

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from tailrace.ipc import nodes
+from tailrace.ipc.blame import Suspects
 from tailrace.ipc.codec import encode
 from tailrace.ipc.control import Address, Addresses, Register, Start
 from tailrace.ipc.model import ModelInfo
@@ -78,14 +79,14 @@ def test_a_stuck_remote_worker_is_blamed_by_the_last_pulse_but_one_that_is_cut_o
         stuck, cut_off = children = [host.spawn("worker", index) for index in (1, 2)]
         for child in children:
             child.watch(lambda *_: None, dead.append)
-        host.hear(nodes.Pulse(suspects={stuck.name: 7, cut_off.name: 8}))
+        host.hear(nodes.Pulse(suspects={stuck.name: Suspects(7), cut_off.name: Suspects(8)}))
         stuck.kill()
         host.lose()
-        host.hear(nodes.Exited(cut_off.name, 1, 8))
+        host.hear(nodes.Exited(cut_off.name, 1, Suspects(8)))
         assert dead == [cut_off]
-        return [child.take_suspect("") for child in children]
+        return [child.take_suspects("") for child in children]
 
-    assert asyncio.run(play()) == [7, None]
+    assert asyncio.run(play()) == [Suspects(7), None]
 
 
 def test_a_models_code_is_sent_only_when_it_is_trusted(folder):

@@ -60,7 +60,7 @@ def example(kind, chance):
         case inspect.EnumType():
             return chance.choice(list(kind.cls))
         case inspect.FloatType() | inspect.IntType():
-            return min(PLAIN[type(kind)], kind.le or 2)
+            return max(min(PLAIN[type(kind)], kind.le or 2), kind.ge or 0)
     return PLAIN[type(kind)]
 
 

@@ -6,7 +6,6 @@ import pytest
 from hypothesis import given
 
 from tailrace import Formatter, RequestProcessor
-from tailrace.ipc.pool import Cancel
 from tests.rig import Rig
 from tests.workers.protocols.cases import (
     CHAT,
@@ -208,10 +207,7 @@ def test_a_rebuilt_request_runs_every_call_again_and_sends_no_byte_twice(race):
     answers = [rig.submit(*asking(name, INVOCATIONS, stream=True)) for name in ("counts", "awaiting")]
     processed = rig.submit(COMPLETIONS, {"prompt": "Hi", "max_tokens": 99, "stream": True})
     rig.run_until(lambda: len(answers[0].chunks) > 2)
-    [(name, worker)] = rig.workers.items()
-    rig.kill_worker(name)
-    for request_id in [*worker._responses, *worker._preparing]:  # a real worker's tasks die with it
-        worker.handle(Cancel(request_id))
+    rig.kill_worker(*rig.workers)
     rig.add_worker()
     rig.settle()
     assert calls[1] == steps and calls[0] == steps[: len(calls[0])]

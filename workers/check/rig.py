@@ -1,6 +1,5 @@
 """The real worker, fed one request's log by hand."""
 
-import asyncio
 import logging
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +11,7 @@ from tailrace.ipc.client import Error
 from tailrace.ipc.event_log import Event, Events, Started, Submit, Tokens
 from tailrace.ipc.generation import Finish, Logprob
 from tailrace.ipc.pool import Assign, Output
+from tailrace.workers.blame import BlamingLoop
 from tailrace.workers.job import Context
 from tailrace.workers.outbox import Outbox
 from tailrace.workers.worker import Worker
@@ -29,7 +29,7 @@ class Rig(logging.Handler):
     def __init__(self, context: Context) -> None:
         super().__init__(logging.ERROR)
         self.context = context
-        self._loop = asyncio.new_event_loop()
+        self._loop = BlamingLoop()
         note = memoryview(bytearray(NOTE_BYTES)).cast("q")
         self._worker = Worker(context, Outbox(self._to_router, self._to_scheduler), note)
         self._request_id = 0
@@ -42,6 +42,7 @@ class Rig(logging.Handler):
         self._request_id += 1
         raw = msgspec.Raw(msgspec.msgpack.encode(msgspec.json.encode(body)))
         assign = Assign(self._request_id, route, raw, {"content-type": "application/json"}, "0" * 32, created=0)
+        assign.num_granted_bytes = self.context.settings.request_memory_bytes
         self._loop.call_soon(self._worker.handle, assign)
         self._loop.run_until_complete(self._ended)
         return self._answer

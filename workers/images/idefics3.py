@@ -52,6 +52,9 @@ class Idefics3(ImageProcessor):
         cells = math.prod(self.cells(*self.resized(width, height)))
         return (cells + 1 if cells > 1 else 1) * self._tokens_per_tile
 
+    def count_pixels(self, width: int, height: int) -> int:
+        return self.count_tokens(width, height) // self._tokens_per_tile * self._tile_size**2
+
     def count_embeddings(self, tiles: int, height: int, width: int) -> int:
         return tiles * self._tokens_per_tile
 

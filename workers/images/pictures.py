@@ -21,7 +21,8 @@ FORMATS += ["AVIF"] if "avif" in features.get_supported_modules() else []
 _TIFF_TILE_SIDES = (322, 323)  # the tags TileWidth and TileLength
 _FROM_URL_ALPHABET = bytes.maketrans(b"-_", b"+/")
 MAX_SIDE = 65535  # the resampling filter's memory grows with a side, however few the pixels
-DAMAGE = (OSError, ValueError, SyntaxError, EOFError, IndexError, TypeError, struct.error)  # as Pillow reports it
+# As Pillow reports it:
+DAMAGE = (OSError, ValueError, SyntaxError, EOFError, IndexError, TypeError, RuntimeError, struct.error)
 
 
 def open_url(url: str, max_pixels: int) -> Image.Image:

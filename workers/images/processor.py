@@ -30,6 +30,10 @@ class ImageProcessor(ABC):
         """The embeddings that a picture of this size will give."""
 
     @abstractmethod
+    def count_pixels(self, width: int, height: int) -> int:
+        """In the tiles that a picture of this size will give."""
+
+    @abstractmethod
     def cut(self, picture: "Picture") -> tuple[str, list["Picture"]]:
         """What replaces the placeholder of an RGB picture, and its tiles, all of one size."""
 
@@ -62,6 +66,9 @@ class OneTile(ImageProcessor):
     def count_tokens(self, width: int, height: int) -> int:
         width, height = self._size(width, height)
         return self.count_embeddings(1, height, width)
+
+    def count_pixels(self, width: int, height: int) -> int:
+        return self.count_tokens(width, height) * self.token_side**2
 
     def cut(self, picture: "Picture") -> tuple[str, list["Picture"]]:
         tokens = self.image_token * self.count_tokens(*picture.size)

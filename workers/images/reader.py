@@ -9,6 +9,7 @@ from tailrace.ipc.checkpoint import image_processor_config, read_json
 from tailrace.ipc.generation import Array, Image, Prompt
 from tailrace.ipc.settings import Settings
 from tailrace.ipc.token_ids import TokenIds, pack
+from tailrace.workers.account import BYTES_PER_PIXEL_BYTE, IMAGES, reserve
 from tailrace.workers.images.gemma import Gemma3, Gemma4
 from tailrace.workers.images.idefics3 import Idefics3
 from tailrace.workers.images.preprocessed import Preprocessed
@@ -67,6 +68,7 @@ class ImageReader:
             opened.append(picture := pictures.open_url(url, self._max_pixels))
             if (needed := needed + processor.count_tokens(*picture.size)) > max_tokens:
                 raise ValueError(f"the images take {needed} tokens or more; the context holds {max_tokens}")
+        reserve(IMAGES, 3 * sum(processor.count_pixels(*picture.size) for picture in opened) * BYTES_PER_PIXEL_BYTE)
         cuts = []
         for picture in opened:
             pause()

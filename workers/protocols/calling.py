@@ -73,6 +73,7 @@ class Wrapper(Formatter):
     def __init__(self, inner: Formatter) -> None:
         self.inner = inner
         self.needs_logprobs = inner.needs_logprobs  # type: ignore[misc]
+        self._repeats_prompt = inner._repeats_prompt
 
     def start(self) -> Written | Awaitable[Written]:
         self.inner.request = self.request

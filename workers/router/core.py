@@ -8,25 +8,26 @@ import logging
 import secrets
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 
 from msgspec.structs import replace
 
 from tailrace.ipc import client, commands, control, pool
+from tailrace.ipc.budget import ALLOWANCE_BYTES, admission_limit, in_mib
 from tailrace.ipc.client import End, Error, Head
 from tailrace.ipc.event_log import CommandForScheduler, Ledger
 from tailrace.ipc.settings import Settings
 from tailrace.ipc.sockets import Sent
 from tailrace.ipc.status import SchedulerStatus, Status
+from tailrace.workers.router.budget import Budget
 from tailrace.workers.router.mailbox import Mailbox
 from tailrace.workers.router.pool import Pool
+from tailrace.workers.router.verdicts import Record, judge
 
 log = logging.getLogger(__name__)
-_MAX_HELD_BYTES = 2**30  # of all open requests' bodies
 _MAX_WRAPPING_BYTES = 16  # that msgpack puts around a gateway's body
 _MAX_HEADER_CHARACTERS = 2**17
-_MAX_KILLS = 2
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class _Open:
     mailbox: Mailbox
     client_id: int
     assign: pool.Assign
-    num_kills: int = 0  # workers that died while running its user code
+    record: Record = field(default_factory=Record)
 
 
 class Router:
@@ -58,7 +59,7 @@ class Router:
         self._pool = Pool(wires.to_worker, settings.max_tokenizer_cache_bytes)
         self._open: dict[int, _Open] = {}
         self._last_id = 0
-        self._num_held_bytes = 0
+        self._budget = Budget(settings.request_memory_bytes)
         self._mailboxes: dict[bytes, Mailbox] = {}
         self._due: set[Mailbox] = set()
         self._ledger = Ledger([], [])
@@ -153,11 +154,15 @@ class Router:
         if refusal := self._refusal(request):
             mailbox.chunks.ends.append(End(request.id, refusal))
             return
+        num_bytes = max(ALLOWANCE_BYTES, pool.BODY_COPIES * len(request.body))
+        if not self._budget.admit(self._last_id + 1, num_bytes):
+            mailbox.chunks.ends.append(End(request.id, self._no_room_for(num_bytes)))
+            return
         self._last_id += 1
         key, now = secrets.token_hex(16), int(time.time())
         assign = pool.Assign(self._last_id, request.route, request.body, request.headers, key, now)
         self._open[self._last_id] = _Open(mailbox, request.id, assign)
-        self._num_held_bytes += len(request.body)
+        assign.num_granted_bytes = num_bytes
         mailbox.request_ids[request.id] = self._last_id
         self._ledger.admitted.append(self._last_id)
         self._pool.place(assign)
@@ -179,8 +184,26 @@ class Router:
         return None
 
     def _is_full(self) -> bool:
-        most = self._settings.max_num_seqs + self._settings.max_queued_requests
-        return len(self._open) >= most or self._num_held_bytes >= _MAX_HELD_BYTES
+        return len(self._open) >= self._settings.max_num_seqs + self._settings.max_queued_requests
+
+    def _no_room_for(self, num_bytes: int) -> Error:
+        limit = admission_limit(self._settings.request_memory_bytes)
+        needs = f"the request needs {in_mib(num_bytes)} of memory"
+        if num_bytes > limit:
+            return Error(400, f"{needs} for its body; --max-request-memory leaves one request {in_mib(limit)}")
+        return Error(429, f"{needs}, and other requests hold too much of --max-request-memory")
+
+    def _settle(self, claim: pool.Claim, request: _Open) -> None:
+        request.assign.num_granted_bytes = max(request.assign.num_granted_bytes, claim.num_bytes)
+        if claim.is_for_output:
+            self._budget.grow(claim.request_id, claim.num_bytes)
+            while (largest := self._budget.to_end()) is not None:
+                log.warning("request %s is ended: --max-request-memory is used up", self._open[largest].assign.key)
+                self._close(largest, Error(429, "--max-request-memory is used up, and this request held the most"))
+        elif self._budget.admit(claim.request_id, claim.num_bytes):
+            self._pool.grant(pool.Grant(claim.request_id, claim.num_bytes))
+        else:
+            self._close(claim.request_id, self._no_room_for(claim.num_bytes))
 
     def _forward(self, output: pool.Output) -> None:
         find, mark_due = self._open.get, self._due.add
@@ -198,21 +221,24 @@ class Router:
         for end in output.ends:
             if end.id in self._open:
                 self._close(end.id, end.error, tell_worker=False)
+        for claim in output.claims:
+            if request := find(claim.request_id):
+                self._settle(claim, request)
 
     def _move_requests(self, lost: control.WorkerLost) -> None:
-        for assign in self._pool.lose(lost.name.encode()):
-            request = self._open[assign.request_id]
-            request.num_kills += assign.request_id == lost.suspect
-            if request.num_kills >= _MAX_KILLS:
+        assigns = self._pool.lose(lost.name.encode())
+        trials = judge(lost, {assign.request_id: self._open[assign.request_id].record for assign in assigns})
+        for assign in sorted(assigns, key=lambda assign: assign.request_id not in trials):  # the others must wait
+            if self._open[assign.request_id].record.is_culprit:
                 log.error("request %s is given up: its postprocessing killed or blocked two workers", assign.key)
                 self._close(assign.request_id, Error(500, "postprocessing this request killed or blocked two workers"))
             else:
-                assign.epoch += 1
+                assign.epoch, assign.trial = assign.epoch + 1, trials.get(assign.request_id)
                 self._pool.place(assign)
 
     def _close(self, request_id: int, error: Error | None, *, tell_worker: bool = True) -> None:
         request = self._open.pop(request_id)
-        self._num_held_bytes -= len(request.assign.body)
+        self._budget.release(request_id)
         self._pool.remove(request_id, tell_worker=tell_worker)
         self._ledger.released.append(request_id)
         del request.mailbox.request_ids[request.client_id]

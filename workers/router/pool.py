@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from tailrace.ipc.pool import MAX_SHORT_BODY_BYTES, Adapters, Assign, Cancel, Load, Output
+from tailrace.ipc.pool import MAX_SHORT_BODY_BYTES, Adapters, Assign, Cancel, Grant, Load, Output
 from tailrace.ipc.status import WorkerLoad
 from tailrace.workers.lru import LruCache
 from tailrace.workers.router.affinity import fingerprints
@@ -107,6 +107,9 @@ class Pool:
         member.last_request_id = assign.request_id
         self._owners[assign.request_id] = member
         self._send(member.name, assign)  # if the worker has just died, `lose` will hand the request back
+
+    def grant(self, grant: Grant) -> None:
+        self._send(self._owners[grant.request_id].name, grant)
 
     def remove(self, request_id: int, *, tell_worker: bool) -> None:
         self._unplaced.pop(request_id, None)

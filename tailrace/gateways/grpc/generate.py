@@ -1,5 +1,6 @@
 """`Generate` and `Abort`. A stream ends with a `complete` for each choice, or with an error status; never silently."""
 
+import asyncio
 from collections import defaultdict
 from typing import Any
 
@@ -9,6 +10,7 @@ from smg_grpc_proto import vllm_engine_pb2 as pb
 
 from tailrace.connection import Connection
 from tailrace.gateways.stream import Stream
+from tailrace.gateways.transit import Holding, Transit
 from tailrace.ipc.client import Error
 from tailrace.ipc.frames import unframe
 from tailrace.ipc.settings import Settings
@@ -35,6 +37,7 @@ class Generations:
     def __init__(self, settings: Settings, connection: Connection) -> None:
         self._settings = settings
         self._connection = connection
+        self._transit = Transit(settings)
         self._open: defaultdict[str, dict[Stream, str]] = defaultdict(dict)  # by the client's id: each with its peer
 
     async def generate(self, data: bytes, context: Any) -> None:
@@ -42,12 +45,16 @@ class Generations:
             request_id, n, num_prompt_tokens = _peek(data)
         except DecodeError:
             return await fail(context, Error(400, "the request is not a GenerateRequest"))
-        stream = Stream(self._connection, "_grpc/Generate", {"protobuf": data}, {}, self._settings.max_unread_bytes)
+        task, limit = asyncio.current_task(), self._settings.max_unread_bytes
+        assert task is not None
+        holding = Holding(self._transit, task.cancel)
+        stream = Stream(self._connection, "_grpc/Generate", {"protobuf": data}, {}, limit, holding)
         self._open[request_id][stream] = context.peer()
         try:
             completed = await _relay(stream, context)
         finally:
             stream.abort()
+            holding.close()
             del self._open[request_id][stream]
             if not self._open[request_id]:
                 del self._open[request_id]

@@ -1,5 +1,7 @@
 """The HTTP routes, as an ASGI application."""
 
+from contextlib import closing
+
 import msgspec
 
 from tailrace.connection import Connection
@@ -17,6 +19,7 @@ from tailrace.gateways.http.browsers import refuse_cross_site_form, refuse_host
 from tailrace.gateways.http.relay import Relay
 from tailrace.gateways.http.replies import Message, Receive, Send, send_error, send_whole, with_header
 from tailrace.gateways.stream import Stream
+from tailrace.gateways.transit import Holding, Transit
 from tailrace.ipc.client import Error, Health
 from tailrace.ipc.routes import ROUTES
 from tailrace.ipc.settings import Settings
@@ -33,6 +36,7 @@ class App:
         self.relay = Relay()
         self._settings = settings
         self._connection = connection
+        self._transit = Transit(settings)
         self._keys = ApiKeys(settings.api_key)
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
@@ -77,25 +81,36 @@ class App:
             error = Error(415, "a body with a Content-Encoding is not supported: send it uncompressed")
         elif too_long := [header for header, value in passed.items() if len(value) > MAX_HEADER_LENGTH]:
             error = Error(431, f"the {too_long[0]} is longer than {MAX_HEADER_LENGTH} characters")
-        elif declared_length > limit or (body := await _read_body(receive, limit)) is None:
-            error = Error(413, f"the body is larger than {limit} bytes")
+        elif declared_length > limit:
+            error = _too_large(limit)
         else:
-            unread = self._settings.max_unread_bytes
-            stream = Stream(self._connection, name, body if method == "POST" else {}, passed, unread)
-            del body  # it has been sent, and would otherwise be held for as long as the response lasts
-            await self.relay.carry(stream, route.errors, receive, send)
-            return
+            with closing(Holding(self._transit, scope["extensions"]["tailrace"]["abort"])) as holding:
+                body = await _read_body(receive, limit, holding)
+                if not isinstance(body, Error):
+                    unread = self._settings.max_unread_bytes
+                    stream = Stream(self._connection, name, body if method == "POST" else {}, passed, unread, holding)
+                    del body  # it has been sent, and would otherwise be held for as long as the response lasts
+                    holding.hold(0)
+                    await self.relay.carry(stream, route.errors, receive, send)
+                    return
+            error = body
         await send_error(send, error, route.errors)
 
 
-async def _read_body(receive: Receive, limit: int) -> bytearray | None:
-    """None if it is too large."""
+def _too_large(limit: int) -> Error:
+    return Error(413, f"the body is larger than {limit} bytes")
+
+
+async def _read_body(receive: Receive, limit: int, holding: Holding) -> bytearray | Error:
     body = bytearray()
-    while len(body) <= limit:
+    while True:
         message = await receive()
         if message["type"] == "http.disconnect":
             raise ConnectionError("the client hung up")
         body += message["body"]
+        if len(body) > limit:
+            return _too_large(limit)
         if not message.get("more_body"):
-            break
-    return body if len(body) <= limit else None
+            return body
+        if not holding.hold(len(body)):
+            return Error(429, "too many large bodies and responses are on their way: see --max-request-memory")

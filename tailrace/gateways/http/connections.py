@@ -125,6 +125,7 @@ class GuardedConnection(DecliningUpgrades):
         elif len(self._cycles) >= MAX_PIPELINED:
             self._refuse(Error(429, f"more than {MAX_PIPELINED} requests are pipelined on one connection"))
         elif not self.transport.is_closing():  # else it has come in the same read as one that was refused
+            self.scope["extensions"] = {"tailrace": {"abort": self.transport.abort}}
             super().on_request_head()
             self._cycles.append(self.cycle)
             self._connections.mark_busy(self)

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from tailrace.gateways.http.replies import Receive, Send, send_error, send_whole
+from tailrace.gateways.http.replies import Receive, Send, send_body, send_error, send_whole
 from tailrace.gateways.stream import Stream
 from tailrace.ipc.api_errors import ErrorShape
 from tailrace.ipc.client import Error
@@ -60,13 +60,13 @@ class Relay:
                 data = b": keep-alive\n\n"
             if data:
                 last_tick = self._num_ticks
-                await send({"type": "http.response.body", "body": data, "more_body": True})
+                await send_body(send, data, more_body=True)
             if data := await stream.read():
                 first, latest = first or data[:_FIRST_BYTES], data
             has_ended = stream.has_ended
         ending = _error_ending(stream.error, errors, content_type, first, latest) if stream.error else b""
         # A format with no way to say "error" gets a connection that is cut, so that it never looks complete.
-        await send({"type": "http.response.body", "body": data + (ending or b""), "more_body": ending is None})
+        await send_body(send, data + (ending or b""), more_body=ending is None)
 
 
 def _error_ending(error: Error, shape: ErrorShape, content_type: str, first: bytes, latest: bytes) -> bytes | None:

@@ -131,17 +131,17 @@ class NodeSession:
             log.info("%s is ready", child)
         self._launcher.send(nodes.Relayed(name, message))
 
-    def _remove(self, name: str) -> int | None:
+    def _remove(self, name: str) -> blame.Suspects | None:
         self._children.pop(name).kill()
         return blame.take_note(self._folder, name)
 
     def _on_exit(self, name: str, child: Child) -> None:
-        suspect = self._remove(name)
-        self._launcher.send(nodes.Exited(name, child.status or 0, None if child.status == CUT_OFF_STATUS else suspect))
+        note = self._remove(name)
+        self._launcher.send(nodes.Exited(name, child.status or 0, None if child.status == CUT_OFF_STATUS else note))
         if child.role == "worker" and child.startup_error and not self._has_served and not self._link.is_cut():
             self._end(child.startup_error)
 
     def _pulse(self) -> nodes.Pulse:
         suspended = [name for name, child in self._children.items() if child.is_suspended()]
         notes = {name: blame.read_note(self._folder, name) for name in self._children}
-        return nodes.Pulse(suspended, {name: request_id for name, request_id in notes.items() if request_id})
+        return nodes.Pulse(suspended, {name: note for name, note in notes.items() if note})

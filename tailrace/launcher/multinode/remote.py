@@ -6,6 +6,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from tailrace.ipc import nodes
+from tailrace.ipc.blame import Suspects
 from tailrace.ipc.control import Address, Addresses, Control, Register, Start
 from tailrace.ipc.status import Role
 from tailrace.launcher.child import Child
@@ -50,13 +51,13 @@ class RemoteHost:
     def lose(self) -> None:
         self._deliver = None
         for child in list(self._children.values()):
-            child.suspect = None  # the host was lost, so the request that its worker was running is not at fault
+            child.suspects = None  # the host was lost, so the requests that its worker was running are not at fault
             child.die(f"{self.title} ({self.hostname}) is gone, and {child.role} {child.index} with it")
 
     def hear(self, message: nodes.Spawned | nodes.Relayed | nodes.Exited | nodes.Pulse) -> None:
         if isinstance(message, nodes.Pulse):
             for name, each in self._children.items():
-                each.was_suspended, each.suspect = name in message.suspended, message.suspects.get(name)
+                each.was_suspended, each.suspects = name in message.suspended, message.suspects.get(name)
         elif child := self._children.get(message.name):
             child.hear(message)
 
@@ -92,7 +93,7 @@ class RemoteChild(Child):
         self.pid, self.host = 0, host.hostname
         self.unsent: list[Control] = []
         self.was_suspended = False  # at the node's last pulse
-        self.suspect: int | None = None
+        self.suspects: Suspects | None = None
         self._host = host
 
     def watch(self, on_message: Callable[[Child, Control], None], on_exit: Callable[[Child], None]) -> None:
@@ -113,8 +114,8 @@ class RemoteChild(Child):
         """It may live on for a while behind a cut link, but nobody listens to its name or incarnation any more."""
         self.hang_up()
 
-    def take_suspect(self, folder: str) -> int | None:
-        return self.suspect
+    def take_suspects(self, folder: str) -> Suspects | None:
+        return self.suspects
 
     def hear(self, news: nodes.Spawned | nodes.Relayed | nodes.Exited) -> None:
         if isinstance(news, nodes.Spawned):
@@ -123,7 +124,7 @@ class RemoteChild(Child):
             self._note(news.message)
             self._on_message(self, news.message)
         else:
-            self.status, self.suspect = news.status, news.suspect
+            self.status, self.suspects = news.status, news.suspects
             self.die(self.startup_error and f"{self}: {self.startup_error}")
 
     def die(self, cause: str | None) -> None:

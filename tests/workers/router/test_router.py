@@ -2,6 +2,7 @@ import pytest
 from msgspec import Raw
 
 from tailrace.ipc import client, commands, control, pool
+from tailrace.ipc.blame import Suspects
 from tailrace.ipc.codec import Decoder, encode
 from tailrace.ipc.settings import Settings
 from tailrace.ipc.sockets import Sent
@@ -150,7 +151,7 @@ def test_a_request_blamed_for_two_deaths_fails_and_its_neighbour_does_not():
     culprit, neighbour = (rig.submit("/v1/completions", BODY | {"stream": True}) for _ in range(2))
     for num_chunks in (5, 10):
         rig.run_until(lambda: len(culprit.chunks) > num_chunks)  # noqa: B023
-        rig.kill_worker(next(iter(rig.workers)), suspect=1)
+        rig.kill_worker(next(iter(rig.workers)), Suspects(running=1))
         rig.add_worker()
     rig.settle()
     assert "killed or blocked two workers" in culprit.error.message

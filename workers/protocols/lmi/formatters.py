@@ -70,6 +70,7 @@ class _LmiFormatter(Formatter):
     def __init__(self, framing: str, shown: Shown) -> None:
         self.content_type = CONTENT_TYPES[framing]
         self.needs_logprobs = framing != "json" or shown.details  # type: ignore[misc]
+        self._repeats_prompt = shown.full_text
         self._framing = framing
         self._shown = shown
         self._prefill: list[lmi.Token] = []

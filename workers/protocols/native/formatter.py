@@ -1,5 +1,7 @@
 """Deltas as they are, in msgpack."""
 
+import math
+
 from tailrace.ipc.codec import encode
 from tailrace.ipc.deltas import Added, Begun, CallPiece, Counted
 from tailrace.ipc.generation import Logprob
@@ -15,6 +17,7 @@ class NativeFormatter(Formatter):
         """A choice's deltas are joined until they hold `interval` tokens or the choice ends."""
         self.interval = interval
         self.has_logprobs = has_logprobs
+        self._forgets_deltas = interval < math.inf
         self._held: dict[int, tuple[list[Delta], int]] = {}  # with their number of tokens
 
     def start(self) -> bytes:

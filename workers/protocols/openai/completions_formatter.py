@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tailrace.plugins.formatter import Delta, Token
+from tailrace.workers.preparing import in_slices
 from tailrace.workers.protocols.openai.formatter import Gathered, Json, OpenAIFormatter, Options, logprob_of
 
 _COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
@@ -61,7 +62,7 @@ class CompletionFormatter(OpenAIFormatter):
 
     def _prompt_rows(self, tokens: Sequence[Token], text: str) -> list[Any]:
         rows, offset = [], 0
-        for token in tokens:
+        for token in in_slices(tokens):
             rows.append(self._row(token, min(offset, len(text))))
             # The tokenizer adds things that the text lacks: a BOS token, or a space before the first word.
             spelling = token.bytes.decode(errors="ignore")

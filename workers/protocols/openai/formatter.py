@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import msgspec
 
 from tailrace.plugins.formatter import Delta, Formatter, Token, Usage
+from tailrace.workers.preparing import in_slices
 
 Json = dict[str, Any]
 encode = msgspec.json.Encoder().encode
@@ -50,12 +51,14 @@ class Gathered:
 class OpenAIFormatter(Formatter):
     """The base of the chat and completions formatters, which differ in how they write a choice."""
 
+    _forgets_deltas = True
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
     text_choice: ClassVar[bytes]  # a chunk's choice that has text alone, with %d for the index and TEXT for the text
 
     def __init__(self, options: Options) -> None:
         self.options = options
+        self._repeats_prompt = options.echo is not None or options.token_ids
         self._text_frames: dict[int, tuple[bytes, bytes]] = {}  # for choices whose chunks can be text alone
         self._gathered: dict[int, Gathered] = {}  # for a whole response
         self._begun: set[int] = set()
@@ -95,7 +98,7 @@ class OpenAIFormatter(Formatter):
         if self.request.stream:
             return (self.frame(choices=[], usage=totals) if self.options.include_usage else b"") + b"data: [DONE]\n\n"
         gathered = [self._gathered[index] for index in sorted(self._gathered)]
-        choices = [self.choice(each) for each in gathered]
+        choices = [self.choice(each) for each in in_slices(gathered)]
         return encode(self._envelope() | {"choices": choices, "usage": totals} | self.whole_fields(gathered[0]))
 
     def error(self, status: int, message: str) -> bytes:
@@ -124,7 +127,7 @@ class OpenAIFormatter(Formatter):
         if not self.options.prompt_logprobs or gathered.prompt_tokens is None:
             return {}
         positions: list[Json | None] = [None]
-        for token in gathered.prompt_tokens[1:]:
+        for token in in_slices(gathered.prompt_tokens[1:]):
             ranked = [*enumerate(token.top, 1), (token.rank, token)]
             positions.append(
                 {

@@ -1,0 +1,49 @@
+"""What a worker's death means for each of its requests: most move on, suspects go on trial, a culprit ends."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from tailrace.ipc.control import WorkerLost
+from tailrace.ipc.pool import Trial
+
+_MAX_KILLS = 2
+# Each further trial of a request is longer, in case it was the time that let it pass the last.
+_PATIENCE_SECONDS = (5.0, 20.0, 80.0)
+_LINGER_SECONDS = (0.02, 0.2, 2.0)
+
+
+@dataclass(slots=True)
+class Record:
+    """One request's part in the deaths of workers."""
+
+    num_kills: int = 0
+    num_trials: int = 0  # at deaths in a row
+
+    @property
+    def is_culprit(self) -> bool:
+        return self.num_kills >= _MAX_KILLS
+
+
+def judge(lost: WorkerLost, records: dict[int, Record]) -> dict[int, Trial]:
+    """Brings the records of the dead worker's requests up to date. Returns the trials of the suspects."""
+    if (suspects := lost.suspects) is None:
+        return _trials(records, (), is_named=False)
+    named = [each for each in dict.fromkeys((suspects.running, *suspects.in_threads)) if each in records and each]
+    if suspects.on_trial in records and suspects.on_trial and (suspects.on_trial in named or not named):
+        records[suspects.on_trial].num_kills = _MAX_KILLS
+        return _trials(records, [each for each in records if each in named], is_named=True)
+    # A thread that merely waits is named too, so it counts only if it is alone, and nobody else killed the worker.
+    if named and (named[0] == suspects.running or (lost.has_crashed and len(named) == 1)):
+        records[named[0]].num_kills += 1
+    # With nobody named, a plugin may have handed its work to a thread of its own, which no note can follow.
+    return _trials(records, named or (records if lost.has_crashed else ()), is_named=bool(named))
+
+
+def _trials(records: dict[int, Record], suspects: Collection[int], *, is_named: bool) -> dict[int, Trial]:
+    trials = {}
+    for request_id, record in records.items():
+        if request_id in suspects:
+            level = min(record.num_trials, len(_PATIENCE_SECONDS) - 1)
+            trials[request_id] = Trial(_PATIENCE_SECONDS[level], _LINGER_SECONDS[0 if is_named else level])
+        record.num_trials = record.num_trials + 1 if request_id in suspects else 0
+    return trials
