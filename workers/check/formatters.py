@@ -7,8 +7,8 @@ from typing import Any
 
 from tailrace.workers.check.order import Announce, FaultError, difference
 from tailrace.workers.check.reading import Reading, labels
-from tailrace.workers.check.rig import Rig
-from tailrace.workers.check.streams import PROBE, STREAMS, WORDS, Stream, splits
+from tailrace.workers.check.rig import Answer, Rig, Script
+from tailrace.workers.check.streams import PROBE, SIDE_BY_SIDE, STREAMS, WORDS, Stream, splits
 
 Request = Callable[[bool, list[str]], tuple[str, dict[str, Any]]]  # streamed, stop strings -> route and body
 _COUNTERS = {"the word": Reading.count_words, "the id of the token": Reading.count_ids}
@@ -16,8 +16,10 @@ _REFERENCE = "one token a step"
 _MIN_CHUNKS = 4  # with fewer, a label that is in every record looks like one that marks the end
 
 
-def check_formatter(rig: Rig, request: Request, texts: Sequence[str], announce: Announce) -> str:
-    """What was checked; or raises `FaultError`."""
+def check_formatter(
+    rig: Rig, request: Request, with_choices: Request | None, texts: Sequence[str], announce: Announce
+) -> str:
+    """What was checked; or raises `FaultError`. `with_choices` asks for two."""
     streams = [*STREAMS, *(Stream("your text", text.replace("{", "{{").replace("}", "}}")) for text in texts)]
     modes = [_Mode(rig, request, is_streamed, announce) for is_streamed in (True, False)]
     endings: dict[Stream, set[str]] = {}
@@ -25,6 +27,9 @@ def check_formatter(rig: Rig, request: Request, texts: Sequence[str], announce: 
         mode.learn()
         for stream in streams:
             mode.check(stream, endings)
+        mode.check_two_requests()
+    if with_choices:
+        modes[0].check_two_choices(with_choices)
     summary = f"{len(streams)} streams, streamed and whole, in {sum(mode.num_runs for mode in modes)} runs"
     if not any(any(mode.copies.values()) for mode in modes):
         summary += "; its output shows neither text nor token ids, so only its endings were compared"
@@ -77,6 +82,32 @@ class _Mode:
                 if expected != got:
                     raise difference(expected, got, f"loses or repeats text in {name}", _REFERENCE)
 
+    def check_two_requests(self) -> None:
+        self._announce(f"two requests at once, {'streamed' if self._is_streamed else 'whole'}")
+        route, body = self._request(self._is_streamed, [])
+        answers = self._rig.play(*(Script(route, body, self._splits(each)[:1], each.finish) for each in SIDE_BY_SIDE))
+        readings = list(map(_read, answers))
+        for reading, other in zip(readings, reversed(SIDE_BY_SIDE), strict=True):
+            if foreign := _words_of(other, reading):
+                verdict = f"gives one request another's word {foreign[0]!r}: keep its state on the instance"
+                raise FaultError(verdict, f"wrote: {_shortened(reading.text)}")
+        for reading, stream in zip(readings, SIDE_BY_SIDE, strict=True):
+            self._count(stream, reading)
+
+    def check_two_choices(self, request: Request) -> None:
+        """A chunk comes of one choice's step, so only the last can have good reason to hold words of both."""
+        self._announce("two choices of one request, streamed")
+        choices = [self._splits(each)[0] for each in SIDE_BY_SIDE]
+        [answer] = self._rig.play(Script(*request(True, []), choices, SIDE_BY_SIDE[0].finish))
+        if not answer.was_accepted:  # it may refuse several choices
+            return
+        reading = _read(answer)
+        for chunk in answer.chunks[:-1]:
+            if all(_words_of(stream, Reading([chunk])) for stream in SIDE_BY_SIDE):
+                raise FaultError("mixes two choices' words: keep its state by delta.index", f"wrote: {chunk!r}")
+        for stream in SIDE_BY_SIDE:
+            self._count(stream, reading)
+
     def _find_ending(self, stream: Stream, steps: list[list[int]]) -> set[str]:
         """The labels that stand once, in the last chunk. Two runs tell them from random ids."""
         if len(stream.words) < _MIN_CHUNKS - 1:
@@ -108,11 +139,19 @@ class _Mode:
         shown = [b"".join(map(spell, step)).decode(errors="backslashreplace") for step in steps]
         self._announce(f"{stream.about}, {'streamed' if self._is_streamed else 'whole'}, in the steps {shown}")
         route, body = self._request(self._is_streamed, [stream.stop] if stream.stop else [])
-        answer = self._rig.play(route, body, steps, stream.finish)
-        if answer.error is not None:
-            verdict = "fails" if answer.was_accepted else "refuses the request (--body adds fields to it)"
-            raise FaultError(f"{verdict}: {answer.error.message}", *answer.logged)
-        return Reading(answer.chunks)
+        return _read(*self._rig.play(Script(route, body, [steps], stream.finish)))
+
+
+def _read(answer: Answer) -> Reading:
+    if answer.error is not None:
+        verdict = "fails" if answer.was_accepted else "refuses the request (--body adds fields to it)"
+        raise FaultError(f"{verdict}: {answer.error.message}", *answer.logged)
+    return Reading(answer.chunks)
+
+
+def _words_of(stream: Stream, reading: Reading) -> list[str]:
+    counts = reading.count_words() + reading.count_ids()
+    return [word for word in stream.words if counts[word]]
 
 
 def _check_characters(stream: Stream, reading: Reading) -> None:

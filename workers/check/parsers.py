@@ -5,7 +5,9 @@ import re
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import pairwise
 
+from tailrace.plugins.formatter import ToolCallDelta
 from tailrace.plugins.parser import Parser
 from tailrace.workers.check.order import Announce, FaultError, difference
 from tailrace.workers.check.streams import splits
@@ -31,6 +33,13 @@ def check_parser(parser: type[Parser], texts: Sequence[str], announce: Announce)
             for name, got in _parse(parser, pieces, announce).items():
                 if got != whole[name]:
                     raise difference(whole[name], got, f"loses or repeats {name}", "in one piece")
+    for pair in pairwise(samples):
+        announce(f"two texts at once, a character at a time: {list(pair)}")
+        for text, together in zip(pair, _parse_together(parser, [list(text) or [""] for text in pair]), strict=True):
+            alone = _parse_together(parser, [[text]])[0]
+            for name in alone:
+                if alone[name] != together[name]:
+                    raise difference(alone[name], together[name], f"mixes up the {name} of two requests", "alone")
     hint = "" if has_parsed else "; it found nothing in any of them, so give it its own syntax with --text"
     return f"{len(samples)} texts, in {num_runs} runs{hint}"
 
@@ -59,18 +68,28 @@ def _check_nothing_lost(text: str, parsed: dict[str, str], tags: list[str]) -> N
 
 def _parse(parser: type[Parser], pieces: list[str], announce: Announce) -> dict[str, str]:
     announce(f"the text in the pieces {pieces}")
-    parsed = dict.fromkeys(("content", "reasoning", "tool calls"), "")
+    return _parse_together(parser, [pieces])[0]
+
+
+def _parse_together(parser: type[Parser], texts: list[list[str]]) -> list[dict[str, str]]:
+    """Each text has a parser of its own, and their pieces take turns."""
+    results = [dict.fromkeys(("content", "reasoning", "tool calls"), "") for _ in texts]
     try:
-        chain = ParserChain(Parsing([parser], "Where do owls hunt?\n", _TOOLS), "check")
-        for number, piece in enumerate(pieces, 1):
-            content, reasoning, calls = parse_text(chain.parse, piece, is_last=number == len(pieces))
-            parsed["content"] += content
-            parsed["reasoning"] += reasoning
-            for call in calls:
-                parsed["tool calls"] += call.arguments if call.name is None else f" {call.name}: {call.arguments}"
+        chains = [ParserChain(Parsing([parser], "Where do owls hunt?\n", _TOOLS), "check") for _ in texts]
+        for number in range(max(map(len, texts))):
+            for pieces, chain, parsed in zip(texts, chains, results, strict=True):
+                if number < len(pieces):
+                    content, reasoning, calls = parse_text(chain.parse, pieces[number], number == len(pieces) - 1)
+                    parsed["content"] += content
+                    parsed["reasoning"] += reasoning
+                    parsed["tool calls"] += "".join(map(_spelled, calls))
     except BaseException as error:
         raise FaultError(f"fails: {type(error).__name__}: {error}", traceback.format_exc()) from None
-    return parsed
+    return results
+
+
+def _spelled(call: ToolCallDelta) -> str:
+    return call.arguments if call.name is None else f" {call.name}: {call.arguments}"
 
 
 def _tags_in_source(parser: type[Parser]) -> list[str]:

@@ -57,6 +57,8 @@ STREAMS = (
     Stream("a single token", "{0}", Finish.LENGTH),
     Stream("no text at all", ""),
 )
+# Two that have no word in common, and end their sentences at different steps.
+SIDE_BY_SIDE = Stream("one of two", "{0} {1}. {2} {3} {4}"), Stream("the other of two", "{5}. {6} {7} {8}. {9}")
 
 
 def write_tokenizer(folder: str) -> None:

@@ -42,17 +42,28 @@ def find_subjects(order: Order, tokenizer_folder: str) -> list[Subject]:
     for prepare in plugins.preparations:
         prepare(context)
 
-    def check(name: str | None, request: Request, announce: Announce) -> str:
+    def check(name: str | None, request: Request, with_choices: Request | None, announce: Announce) -> str:
         # By the setting, since an input formatter may drop the request's own choice.
         settings = msgspec.structs.replace(context.settings, output_formatter=name)
-        return check_formatter(Rig(replace(context, settings=settings)), request, order.text, announce)
+        return check_formatter(Rig(replace(context, settings=settings)), request, with_choices, order.text, announce)
 
     subjects: list[Subject] = []
     for name in [*plugins.formatters, *plugins.adopted[lmi.OUTPUT_FORMATTERS]]:
-        subjects.append((f"formatter {name}", partial(check, name, partial(_lmi_request, order.body))))
+        # LMI streams a single sequence, so its formatters never meet two.
+        with_choices = (
+            partial(_chat_request, order.body | {"n": 2, "output_formatter": name})
+            if name in plugins.formatters
+            else None
+        )
+        subjects.append((f"formatter {name}", partial(check, name, partial(_lmi_request, order.body), with_choices)))
     if adapter := plugins.adopted[fastdeploy.KIND].get("adapter"):
         name = f"data processor {adapter.kind.__name__}"
-        subjects.append((name, partial(check, None, partial(_chat_request, order.body))))
+        subjects.append(
+            (
+                name,
+                partial(check, None, partial(_chat_request, order.body), partial(_chat_request, order.body | {"n": 2})),
+            )
+        )
     for (kind, name), parser in plugins.parsers.items():
         subjects.append((f"{kind} parser {name}", partial(check_parser, parser, order.text)))
     if not subjects:

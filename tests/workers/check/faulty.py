@@ -118,3 +118,39 @@ class KeepsHeld(Parser):
         self.held += text
         ready, self.held = self.held[:-7], self.held[-7:]
         return [Content(ready)]
+
+
+class OnTheClass(Formatter):
+    name, verdict, texts = "on-the-class", "gives one request another's word", []
+
+    def format(self, delta):
+        self.texts.append(delta.text)
+
+    def finish(self, usage):
+        text = "".join(self.texts)
+        self.texts.clear()
+        return text
+
+
+class OneBuffer(Formatter):
+    name, verdict, held = "one-buffer", "mixes two choices' words", ""
+
+    def format(self, delta):
+        self.held += delta.text
+        if "." in self.held or delta.finish_reason:
+            sentence, self.held = self.held, ""
+            return sentence
+        return None
+
+
+class ParserOnTheClass(Parser):
+    name, kind, verdict, texts = "parser-on-the-class", "reasoning", "mixes up the content of two requests", []
+
+    def feed(self, text):
+        self.texts.append(text)
+        return []
+
+    def finish(self):
+        text = "".join(self.texts)
+        self.texts.clear()
+        return [Content(text)]

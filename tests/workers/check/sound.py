@@ -52,11 +52,13 @@ class LineEach(Formatter):
 
 class WithWhole(Formatter):
     name = "with-whole"
-    text = ""
+
+    def start(self):
+        self.texts = [""] * self.request.n
 
     def format(self, delta):
-        self.text += delta.text
-        ending = {"whole": self.text, "reason": delta.finish_reason} if delta.finish_reason else {}
+        self.texts[delta.index] += delta.text
+        ending = {"whole": self.texts[delta.index], "reason": delta.finish_reason} if delta.finish_reason else {}
         return f"data: {json.dumps({'tokens': [token.text for token in delta.tokens], **ending})}\n\n"
 
 
