@@ -1,8 +1,8 @@
 """A rank's host time for a decode step, with a model that costs nothing: `python -m bench.rank_host`.
 
 A step goes as on a GPU: from the plan's bytes, through a graph's buffers, overlapped with the step before, to the
-result's bytes. The forward pass and the draw return ready tensors. The penalties' arithmetic on the logits is the
-device's work too, so its torch calls are all made, but on a single entry.
+result's bytes. The forward pass and the draw return ready tensors. The arithmetic of the penalties and of the search
+for NaN is the device's work too, so their torch calls are all made, but on a single entry.
 """
 
 import gc
@@ -24,7 +24,7 @@ from tailrace.engine.distributed.group import SingleRank
 from tailrace.engine.executor.executor import Executor
 from tailrace.engine.executor.input_batch import InputBatch
 from tailrace.engine.executor.model_runner import ModelRunner
-from tailrace.engine.executor.sampling import penalties
+from tailrace.engine.executor.sampling import penalties, sampler
 from tailrace.engine.executor.sampling.sampler import Sampler
 from tailrace.engine.kernels import TOKENS_PER_BLOCK, LayerCache
 from tailrace.engine.kernels.plain import PlainCache
@@ -142,7 +142,11 @@ def measure(load: Load) -> float:
     executor, penalize_rows = new_executor(load), penalties.penalize_rows
     decode_plan, running, seconds = Decoder(Plan).decode, None, []
     one_entry = torch.zeros(1, 1), torch.tensor([[0.0, 0, 1, 0]]), torch.tensor([[1], [0]]), 1
-    with patch.object(penalties, "penalize_rows", lambda *_: penalize_rows(*one_entry)):
+    row_peaks, one_column = sampler.row_peaks, torch.zeros(load.num_sequences, 1)
+    with (
+        patch.object(penalties, "penalize_rows", lambda *_: penalize_rows(*one_entry)),
+        patch.object(sampler, "row_peaks", lambda _: row_peaks(one_column)),
+    ):
         for frame in list(map(encode, plans(load))):
             began = time.perf_counter()
             launched = executor.launch(decode_plan(frame))

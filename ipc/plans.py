@@ -131,6 +131,7 @@ class StepResult(_Message):
     logprobs: dict[int, list[Logprob]] = {}
     prompt_logprobs: dict[int, list[Logprob]] = {}  # of the prompt tokens that follow those that the row computed
     errors: dict[int, str] = {}  # the row's request fails with this message
+    broken_rows: list[int] = []  # their logits hold NaN or infinity, so their requests fail
     num_drafts: int = 0
     num_accepted_drafts: int = 0
     pooled: dict[int, bytes] = {}  # if the model pools, this takes the place of a row's tokens, and ends its sequence

@@ -109,6 +109,7 @@ class Rig:
         self.to_launcher = []
         self.workers = {}
         self.num_beats = 0
+        self.is_stalled = False  # the client reads nothing; call the router's `flush` after it has been
         self._plugins = plugins
         self._new_rank = rank or partial(Player, list(trace), self.model.eos_token_ids[0])
         self._chance = random.Random(race)
@@ -264,6 +265,8 @@ class Rig:
             self.scheduler.from_peer(sender, _read(event_log.ToScheduler, frame))
 
     def _to_client(self, peer, frame):
+        if self.is_stalled:
+            return Sent.FULL
         chunks = _read(client.ToClient, frame)
         if not isinstance(chunks, client.Chunks):
             self._reply = chunks

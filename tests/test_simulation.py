@@ -1,6 +1,6 @@
-"""The real cores under random step sizes, aborts, preemptions, races and deaths.
+"""The real cores under random step sizes, aborts, preemptions, races, deaths, and greedy and slow clients.
 
-Set SIMULATIONS to run more seeds than the quick default.
+Set SIMULATIONS to run more seeds than the quick default. `-rP` shows the worst pause and the peak memory of each.
 """
 
 import os
@@ -115,3 +115,60 @@ def test_every_request_ends_once_with_the_right_bytes_and_nothing_leaks(seed):
     assert status.kv_blocks.free == status.kv_blocks.total
     assert (status.requests.running, status.requests.waiting, rig.rank.running, rig.rank.grammars) == (0, 0, {}, {})
     assert status.records == {"router": 0, "scheduler": 0, "worker": 0}
+
+
+def greedy_request(chance):
+    return {
+        "prompt": [chance.randrange(260, 330) for _ in range(chance.choice([1, 60]))],
+        "n": chance.choice([40, 100, 256]),
+        "max_tokens": chance.choice([1, 30]),
+        "ignore_eos": chance.random() < 0.3,
+        "stream": chance.random() < 0.5,
+        "logprobs": chance.choice([None, 0]),
+        "prompt_logprobs": chance.choice([None, None, 0]),
+    }
+
+
+class Gauges:
+    """The most that the budget counted, and the most steps that a request of one choice had to sit out."""
+
+    def __init__(self, rig):
+        self.peak_bytes = self.worst_pause = 0
+        self._rig, self._plan, self._pauses = rig, rig.scheduler._batcher.plan, {}
+        rig.scheduler._batcher.plan = self._plan_and_measure
+
+    def _plan_and_measure(self, *arguments):
+        self.peak_bytes = max(self.peak_bytes, self._rig.router._budget.num_used)
+        if plan := self._plan(*arguments):
+            waiting = [each for each in self._rig.scheduler._batcher.waiting if len(each.sequences) == 1]
+            self._pauses = {request.id: self._pauses.get(request.id, 0) + 1 for request in waiting}
+            self.worst_pause = max([self.worst_pause, *self._pauses.values()])
+        return plan
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SIMULATIONS", 40)) // 5))
+def test_greedy_and_slow_clients_cost_an_ordinary_request_no_byte_and_little_time(seed):
+    chance, budget = random.Random(seed), 2**20
+    capacity = Capacity(num_blocks=200, max_num_batched_tokens=200, steps_in_flight=chance.choice([1, 2]))
+    limits = {"max_model_len": CONTEXT, "max_num_seqs": 16, "max_request_memory": budget}
+    rig = Rig(capacity=capacity, rank=partial(ToyRank, capacity, seed), race=seed, workers=2, **limits)
+    gauges, ordinary, greedy = Gauges(rig), [], []
+    for _ in range(6):
+        greedy.append(rig.submit("generate", greedy_request(chance)))
+        rig.run(chance.choice([5, 40]))
+        body = random_request(chance) | {"n": 1, "best_of": 1}
+        ordinary.append((rig.submit("generate", body), body))
+        rig.is_stalled = chance.random() < 0.3
+        rig.run(chance.choice([5, 100]))
+        if chance.random() < 0.3:
+            rig.kill_worker(chance.choice(list(rig.workers)))
+            rig.add_worker()
+    rig.is_stalled = False
+    rig.router.flush()
+    rig.settle()
+
+    print(f"worst pause: {gauges.worst_pause} steps; peak memory: {gauges.peak_bytes:,} of {budget:,} bytes")
+    assert all(len(answer.ends) == 1 and gathered(answer) == alone(body) for answer, body in ordinary)
+    assert all(len(each.ends) == 1 and (each.error is None or each.error.status in (400, 429)) for each in greedy)
+    assert gauges.worst_pause <= 12 and gauges.peak_bytes <= budget and rig.router._budget.num_used == 0
+    assert rig.status().records == {"router": 0, "scheduler": 0, "worker": 0}

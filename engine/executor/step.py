@@ -31,6 +31,8 @@ class Step:
             _take_tokens(self.rows, self.sampled, result)
             _take_logprobs(self.rows, self.sampled, result)
             result.errors = self.sampled.errors | self.errors
+            if self.sampled.peaks is not None:
+                result.broken_rows = _broken_rows(self.rows, self.sampled.peaks)
         else:
             result.token_ids = [[] for _ in self.plan.sequence_ids]
         for row, parts in self.prompt_logprobs.items():
@@ -62,6 +64,14 @@ def _after_accepted(drafts: list[int], drawn: list[int]) -> list[int]:
     while count < len(drafts) and drawn[count] == drafts[count] and drawn[count + 1] != FAILED:
         count += 1
     return drawn[1 : count + 1]
+
+
+def _broken_rows(rows: Rows, peaks: Tensor) -> list[int]:
+    is_sound = np.isfinite(peaks.numpy())
+    if is_sound.all():
+        return []
+    sampling = np.flatnonzero(rows.samples)
+    return list(map(int, sampling[~np.logical_and.reduceat(is_sound, rows.first_draws[sampling])]))
 
 
 def _take_logprobs(rows: Rows, sampled: SamplerOutput, result: StepResult) -> None:

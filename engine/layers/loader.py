@@ -85,7 +85,10 @@ class Loader:
 
     def vector(self, name: str, size: int) -> Tensor:
         """A float32 copy on the back end's device."""
-        return self.tensor(name, size).to(self.backend.device, torch.float32, copy=True)
+        values = self.tensor(name, size)
+        if values.is_cpu and values.isnan().any():
+            raise ValueError(f"tensor {self.module}.{name} holds NaN")
+        return values.to(self.backend.device, torch.float32, copy=True)
 
     def matrix(self, shape: tuple[int, int]) -> Weight:
         """This module's whole `[outputs, inputs]` matrix, quantized as it is stored. Cut it, and pack the rest."""

@@ -34,6 +34,7 @@ class Batcher:
         self.waiting = WaitingQueue(self._adapter_turns.runnable)
         self.running: dict[int, Sequence] = {}
         self.in_flight: deque[Plan] = deque()
+        self.lacks_cache = False  # in the last plan, a sequence could not start or go on for want of blocks
         self._kv_cache = kv_cache
         self._capacity = Capacity(num_blocks=0, max_num_batched_tokens=0)
         self._max_num_seqs = max_num_seqs
@@ -85,7 +86,7 @@ class Batcher:
         """The next step, if the ranks have room for one. With `only`, no other request starts to run."""
         if len(self.in_flight) >= self._capacity.steps_in_flight:
             return None
-        plan = Plan(incarnation, 0)
+        plan, self.lacks_cache = Plan(incarnation, 0), False
         if self._making_way is not None:
             self._totals.preemptions += 1
             self._move(self._making_way, State.WAITING)
@@ -189,6 +190,7 @@ class Batcher:
             if self._grow(sequence, num_tokens, plan):
                 return True
             self._totals.preemptions += 1
+            self.lacks_cache = True
             self.preempt([next(reversed(self.running.values()))])
         return False
 
@@ -226,6 +228,7 @@ class Batcher:
         reuses_prefix = not (scores_prompt or sequence.prompt.is_whole)
         allocation = self._kv_cache.allocate(sequence.hashes, sequence.num_tokens, reuses_prefix=reuses_prefix)
         if allocation is None:
+            self.lacks_cache = True
             return False
         self._move(sequence, State.RUNNING)
         sequence.allocation, sequence.num_cached = allocation, allocation.num_hit_tokens

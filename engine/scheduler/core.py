@@ -4,6 +4,7 @@ A request waits for its grammar to compile, if it has one; then for its blocks f
 and then it starts, and its sequences are the batcher's.
 """
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -27,7 +28,9 @@ from tailrace.ipc.model import ModelInfo
 from tailrace.ipc.settings import Settings
 from tailrace.ipc.status import RequestCounts, SchedulerStatus, Totals
 
+log = logging.getLogger(__name__)
 _CRASHED = Failure(500, "the model's processes crashed three times while running this request")
+_NOT_FINITE = Failure(500, "the model's logits hold NaN or infinity: its weights are damaged, or overflow its --dtype")
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,8 @@ class Scheduler:
     def step(self) -> None:
         """Keep the ranks busy, and send what is new to the workers."""
         self.kv_connector.expire(self._now)
+        if self._batcher.lacks_cache:
+            self.kv_connector.producer.make_way(self._now)
         if self._crash_isolation.clear_if_proven():
             self._batcher.preempt(self._batcher.running.values())
         if self.ranks.capacity is not None:
@@ -236,6 +241,11 @@ class Scheduler:
         for row, message in result.errors.items():
             if sequence := self._batcher.running.get(sequence_ids[row]):
                 self._fail(sequence.request, Failure(400, message))
+        for row in result.broken_rows:
+            if sequence := self._batcher.running.get(sequence_ids[row]):
+                log.error("a request fails: %s", _NOT_FINITE.message)
+                self._fail(sequence.request, _NOT_FINITE)
+                self._kv_cache.reset_prefix_cache()  # the CPU's cache keeps no NaN, so a later hit would hide it
         self._batcher.commit(result)
 
     def _fail(self, request: Request, failure: Failure) -> None:

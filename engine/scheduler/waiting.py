@@ -7,6 +7,7 @@ the running sequences gives some up.
 
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator
+from itertools import islice
 
 from tailrace.engine.scheduler.sequence import Request, Sequence
 
@@ -65,12 +66,14 @@ class WaitingQueue:
     def favour_smaller(self, running: Collection[Sequence]) -> Sequence | None:
         """Call this when there is no room. Returns a running sequence that should make way, if there is one.
 
-        That is the newest of a request above its share. The first request below its share then moves to the front.
+        That is the newest of a request above its share. The first of those that have the fewest moves to the front.
         """
         counts, share = Counter(sequence.request for sequence in running), share_of(len(running))
         if max(counts.values(), default=0) <= share:
             return None
-        if (smaller := next((request for request in self._runnable(self) if counts[request] < share), None)) is None:
+        # So many include one with nothing running, if any such waits.
+        smaller = min(islice(self._runnable(self), len(counts) + 1), key=counts.__getitem__, default=None)
+        if smaller is None or counts[smaller] >= share:
             return None
         self._requests.move_to_end(smaller, last=False)
         [(largest, _)] = counts.most_common(1)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tailrace.engine.executor.device_copy import Indices, Staging, upload
+from tailrace.engine.executor.device_copy import Indices, Staging, download, upload
 from tailrace.engine.executor.input_batch import Rows
 from tailrace.engine.executor.sampling.logits_edits import LogitsEdits
 from tailrace.engine.executor.sampling.logits_processors import LogitsProcessor, processors_for
@@ -34,11 +34,16 @@ class SamplerOutput:
     """What a step drew: one token for each row of its logits."""
 
     token_ids: Tensor
+    peaks: Tensor | None = None  # on the host: the model's largest logit in each row, which is NaN if any is
     errors: dict[int, str] = field(default_factory=dict)  # by row of the step
     logprobs: list[tuple[list[int], Logprobs]] = field(default_factory=list)  # each with the draws that it covers
 
     def read_logprobs(self) -> dict[int, Logprob]:
         return {draw: each for draws, part in self.logprobs for draw, each in zip(draws, part.read(), strict=True)}
+
+
+def row_peaks(logits: Tensor) -> Tensor:
+    return logits.amax(1)
 
 
 class Sampler:
@@ -94,11 +99,12 @@ class Sampler:
         groups = self._logprob_groups(slots) if self._num_top else {}
         picks = [upload(np.array(draws), logits.device) for draws in groups.values()]
         kept = [logits.index_select(0, pick) for pick in picks if not self._reports_processed]
+        peaks = download(row_peaks(logits))
         self._penalties.apply(rows, slots, logits)
         errors = self._run_processors(rows, logits) if self._processors else {}
         if self._reports_processed:
             kept = [cut_logits(logits[pick], *(column[pick] for column in settings[:4])) for pick in picks]
-        output = SamplerOutput(self._backend.sample(logits, *settings))
+        output = SamplerOutput(self._backend.sample(logits, *settings), peaks)
         for (num_top, draws), pick, picked in zip(groups.items(), picks, kept, strict=True):
             logprobs = Logprobs(self._backend.log_softmax(picked), output.token_ids[pick], num_top)
             output.logprobs.append((draws, logprobs))

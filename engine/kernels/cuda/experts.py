@@ -126,6 +126,7 @@ def _route(
         winners = tl.where(ranks == rank, winner, winners)
         merits = tl.where(ids == winner, float("-inf"), merits)
     shares = tl.sum(tl.where(winners[:, None] == ids[None, :], scores[None, :], 0.0), 1)
+    shares += 0 * tl.sum(scores)  # a damaged expert's NaN is never chosen, so it has to reach the result this way
     if RENORMALIZES:
         shares /= tl.sum(shares) + 1e-20
     if expert_scales is not None:

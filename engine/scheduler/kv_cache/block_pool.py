@@ -6,7 +6,7 @@ are handed out lowest first and emptied blocks are reused before new ones, so th
 far as it is needed.
 """
 
-from collections import OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
 from tailrace.engine.scheduler.kv_cache.events import KvEvents
@@ -17,6 +17,7 @@ class BlockPool:
 
     def __init__(self, num_blocks: int, max_idle: int | None = None, kv_events: KvEvents | None = None) -> None:
         self.num_blocks = num_blocks
+        self.awaited: Counter[int] = Counter()  # by requests yet to start: evicted last, and beside `max_idle`
         self._kv_events = kv_events
         self._max_idle = num_blocks if max_idle is None else max_idle
         self._num_ever_used = 0
@@ -102,10 +103,15 @@ class BlockPool:
     def _next_free(self) -> int:
         if self._empty:
             return self._empty.pop()
-        if self._num_ever_used < self.num_blocks and len(self._idle) <= self._max_idle:
+        if self._num_ever_used < self.num_blocks and len(self._idle) <= self._max_idle + len(self.awaited):
             self._num_ever_used += 1
             return self._num_ever_used - 1
-        self._wake(block := next(iter(self._cold or self._idle)))
+        block = next(iter(self._cold or self._idle))
+        while block in self.awaited and len(self._idle) > len(self.awaited):
+            self._cold.pop(block, None)
+            self._idle.move_to_end(block)
+            block = next(iter(self._cold or self._idle))
+        self._wake(block)
         group, block_hash = self._key_of.pop(block)
         del self._block_with[group][block_hash]
         if self._kv_events and not group:

@@ -7,6 +7,7 @@ All groups draw on one pool, so what a window frees serves any layer. A window's
 are worth keeping only where a later prompt is likely to go on from. Those lengths, in blocks, are its resume points.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import chain, islice, zip_longest
 
@@ -167,6 +168,19 @@ class KvCacheManager:
         if num_hits == len(wanted):
             return None
         return self._take(hashes, self._find(wanted[:num_hits], spans), spans, num_hits)
+
+    def keep_cached(self, allocation: Allocation) -> Callable[[], None]:
+        """Once it is freed, its blocks are the last to leave the prefix cache, until the result is called."""
+        awaited, blocks = self._pool.awaited, list(chain.from_iterable(self.block_ids(allocation)))
+        awaited.update(blocks)
+
+        def stop() -> None:
+            for block in blocks:
+                awaited[block] -= 1
+                if not awaited[block]:
+                    del awaited[block]
+
+        return stop
 
     def block_ids(self, allocation: Allocation, first_block: int = 0) -> list[list[int]]:
         """By group, those that it holds from this one on."""

@@ -45,6 +45,7 @@ class KvConsumer:
         self._to_producer = to_producer
         self._start = start
         self._transfers: dict[int, _Transfer] = {}
+        self._stop_keeping: dict[Request, Callable[[], None]] = {}  # the blocks that each has fetched
         self._ids = count()
 
     def __len__(self) -> int:
@@ -87,6 +88,7 @@ class KvConsumer:
             return
         if transfer.has_all:
             self._kv_cache.commit(transfer.allocation, transfer.allocation.room)
+            self._stop_keeping[transfer.request] = self._kv_cache.keep_cached(transfer.allocation)
         else:
             log.warning("a prompt's KV blocks did not arrive from the other engine, so they are computed here")
         self._start(self._drop(done.transfer_id))
@@ -97,6 +99,8 @@ class KvConsumer:
                 self._end_write(transfer_id)
 
     def cancel(self, request: Request) -> None:
+        if stop := self._stop_keeping.pop(request, None):
+            stop()
         for transfer_id in [key for key, transfer in self._transfers.items() if transfer.request is request]:
             self._end_write(transfer_id)
             self._drop(transfer_id)

@@ -11,6 +11,7 @@ from tailrace.ipc.kv_transfer import Fetch, Fetched, Piece, RankDone, ReadBlocks
 from tailrace.ipc.settings import TOKENS_PER_BLOCK
 
 LEASE_SECONDS = 30.0
+LEAST_LEASE_SECONDS = 2.0  # when requests wait for its blocks; a decode engine that is coming takes milliseconds
 
 
 @dataclass(eq=False)
@@ -54,6 +55,9 @@ class KvProducer:
     def expire(self, now: float) -> None:
         while self._leases and self._leases[0].ends_at <= now:
             self._end(self._leases[0])
+
+    def make_way(self, now: float) -> None:
+        self.expire(now + LEASE_SECONDS - LEAST_LEASE_SECONDS)
 
     def from_consumer(self, consumer: bytes, fetch: Fetch) -> None:
         lease = next((lease for lease in self._leases if lease.digest == fetch.digest), None)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from tailrace.engine.scheduler.kv_transfer import sockets
 from tailrace.engine.scheduler.kv_transfer.consumer import TIMEOUT_SECONDS
-from tailrace.engine.scheduler.kv_transfer.producer import LEASE_SECONDS
+from tailrace.engine.scheduler.kv_transfer.producer import LEASE_SECONDS, LEAST_LEASE_SECONDS
 from tailrace.ipc import kv_transfer
 from tailrace.ipc.codec import Decoder
 from tailrace.ipc.plans import Capacity
@@ -116,6 +116,34 @@ def test_an_unclaimed_lease_runs_out(producer):
     assert num_held(producer) == 4
     pass_time(producer, LEASE_SECONDS)
     assert num_held(producer) == 0
+
+
+def test_a_lease_soon_makes_way_for_a_request_that_needs_its_blocks(producer):
+    answer = producer.submit("generate", BODY | {"prompt": [9] * 16 * 17, "max_tokens": 1})
+    producer.run(100)
+    pass_time(producer, LEAST_LEASE_SECONDS - 0.1)
+    producer.run(100)
+    assert not answer.ends
+    pass_time(producer, LEAST_LEASE_SECONDS)
+    producer.settle()
+    assert answer.error is None
+
+
+def test_fetched_blocks_wait_in_a_small_prefix_cache_for_their_requests_turn():
+    capacity = replace(CAPACITY, num_blocks=100, max_idle_blocks=2)
+    producer, consumer = engine(capacity, is_kv_producer=True), engine(capacity, kv_producer="l")
+    unblock, held = consumer.scheduler._batcher.unblock, []
+    consumer.scheduler._batcher.unblock = lambda sequences, first: held.extend(sequences)
+    answers = []
+    for first in range(10, 15):
+        producer.ask("generate", body := BODY | {"prompt": [first, *PROMPT]})
+        answers.append(transfer(producer, consumer, body=body))
+        consumer.run(100)
+    consumer.scheduler._batcher.unblock = unblock
+    unblock(held, first=False)
+    consumer.scheduler.step()
+    consumer.settle()
+    assert [outcome(answer)[1] for answer in answers] == [64] * 5 and not consumer.scheduler._kv_cache._pool.awaited
 
 
 def test_leases_leave_half_of_the_cache_to_requests(producer):

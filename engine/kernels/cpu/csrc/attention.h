@@ -38,6 +38,7 @@ class Attention {
       attend_in_parts(pool, spans, ceil_div(longest, kPartBlocks * kBlockTokens));
     else
       pool.run(spans.size(), [&](Index index) { attend(spans[index]); });
+    pass_on_nan(qkv_, part_of(1, 0) - qkv_, batch_.num_tokens, out_, num_heads_ * cache_.head_dim);
   }
 
  private:

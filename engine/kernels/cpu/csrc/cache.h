@@ -47,6 +47,18 @@ struct CacheMemory {
 
 INLINE Floats finite_or(Floats values, float fill) { return magnitude(values) < 3e38f ? values : splat(fill); }
 
+// The cache keeps only finite numbers, so a token whose `inputs` have any other gets NaN in its result this way.
+inline void pass_on_nan(const float* inputs, Index width, Index num_tokens, float* out, Index out_width) {
+  for (Index token = 0; token < num_tokens; ++token) {
+    Words seen{};
+    for (Index at = 0; at < width; at += kLanes)
+      seen |= (Words)(load_up_to(inputs + token * width + at, width - at) * 0.f);
+    uint32_t any = 0;
+    for (int lane = 0; lane < kLanes; ++lane) any |= seen[lane];
+    if (any << 1) out[token * out_width] = NAN;  // a finite number times zero has no bit but its sign
+  }
+}
+
 struct Cache {
   CacheMemory memory;
   Index num_blocks, num_kv_heads, head_dim;

@@ -39,6 +39,8 @@ class Mla {
     if (Index(groups.size()) < 2 * pool.size() && pool.size() > 1) attend_by_segments(pool, groups);
     else pool.run(groups.size(), [&](Index index) { attend(groups[index]); });
     multiply_heads(pool, from_latent_, mixed, rank_, out, from_latent_.outputs);
+    pass_on_nan(latents, cache_.size, batch_.num_tokens, out, num_heads_ * from_latent_.outputs);
+    pass_on_nan(queries, num_heads_ * head_dim_, batch_.num_tokens, out, num_heads_ * from_latent_.outputs);
   }
 
  private:

@@ -58,6 +58,8 @@ inline void drop_losing_groups(const Routing& routing, Index num_experts, float*
 inline void route_row(const Routing& routing, float* logits, Index num_experts, int32_t* chosen, float* weights) {
   static thread_local Scratch<float> scratch;
   float *scores = scratch.reserve(round_up(num_experts, kLanes)), *merits = logits;
+  // A damaged expert's NaN loses every comparison, so it has to reach the result this way.
+  const bool has_nan = std::any_of(logits, logits + num_experts, [](float logit) { return logit != logit; });
   score_experts(logits, num_experts, routing.is_sigmoid, scores);
   const bool has_groups = routing.top_groups < routing.num_groups;
   if (routing.correction_bias || has_groups)
@@ -73,6 +75,7 @@ inline void route_row(const Routing& routing, float* logits, Index num_experts, 
     const float weight = scores[expert] / (routing.renormalize ? total : 1);
     weights[choice] = weight * (routing.expert_scales ? routing.expert_scales[expert] : 1) * float(routing.scale);
   }
+  if (has_nan) weights[0] = NAN;
 }
 
 inline void route(Pool* pool, const Matrix<Bfloat16>* router, const Routing* routing, const float* x, Index rows,
