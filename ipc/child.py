@@ -8,11 +8,13 @@ import socket
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import NoReturn
 
 from setproctitle import setproctitle
 
 from tailrace.ipc.control import HEARTBEAT_SECONDS, CannotStart, Heartbeat, Ready, Start
+from tailrace.ipc.logs import start_logging
 from tailrace.ipc.pipe import Pipe, PipeClosedError
 
 log = logging.getLogger(__name__)
@@ -50,10 +52,12 @@ def take_standard_input() -> socket.socket:
     return end
 
 
-def start_logging(name: str, level: str) -> None:
-    logging.basicConfig(format=f"%(asctime)s %(levelname)s {name}: %(message)s", datefmt="%H:%M:%S")
-    for package in ("__main__", "tailrace"):
-        logging.getLogger(package).setLevel(level.upper())
+def let_subprocesses_be_signalled() -> None:
+    """For a process that runs users' code. An ignored signal stays ignored in a subprocess; a handled one does not."""
+    for number in LAUNCHERS_SIGNALS:
+        signal.signal(number, lambda *_: None)
+        signal.siginterrupt(number, False)
+        os.register_at_fork(after_in_child=partial(signal.signal, number, signal.SIG_DFL))
 
 
 def _tie_to_launcher(at_its_death: signal.Signals) -> Launcher:

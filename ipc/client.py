@@ -26,6 +26,13 @@ class Request(Struct, tag="request"):
     headers: dict[str, str] = {}
 
 
+class RequestStub(Struct):
+    """As much of a malformed `Request` as it takes to end it."""
+
+    type: Literal["request"]
+    id: ClientId
+
+
 class Abort(Struct, tag="abort"):
     """Client -> router. An open request ends with status 499; any other id is ignored."""
 

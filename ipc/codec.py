@@ -24,7 +24,9 @@ encode = msgspec.msgpack.Encoder(enc_hook=_as_bytes).encode
 
 
 class UndecodableError(ValueError):
-    pass
+    def __init__(self, reason: str, frame: bytes = b"") -> None:
+        super().__init__(reason)
+        self.frame = frame
 
 
 class Decoder(Generic[M]):
@@ -37,5 +39,5 @@ class Decoder(Generic[M]):
         except RecursionError:
             raise UndecodableError("the message is nested too deeply") from None
         except (msgspec.DecodeError, ValueError, TypeError, OverflowError, MemoryError) as error:
-            raise UndecodableError(str(error) or type(error).__name__) from None
+            raise UndecodableError(str(error) or type(error).__name__, frame) from None
         return message

@@ -106,11 +106,14 @@ class Roster(_Message):
 
 
 class Drain(_Message):
-    """Launcher -> router: refuse new requests, and answer `Drained` when none is open."""
+    """Launcher -> router: refuse new requests, and answer `Drained` when none is open.
+
+    Then launcher -> gateways: answer `Drained` when the clients have taken the responses that wait for them.
+    """
 
 
 class Drained(_Message):
-    """Router -> launcher."""
+    """Router or gateway -> launcher."""
 
 
 class Stop(_Message):

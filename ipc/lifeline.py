@@ -20,7 +20,9 @@ from tailrace.ipc.hostnames import split_url
 
 SILENCE_SECONDS = 5.0  # a peer that answers nothing for this long is gone
 CUT_OFF_STATUS = 75  # of a process that left because a vital connection dropped
+UNREACHABLE = "cannot reach"  # how the message starts when the fault is the network's
 
+_MAX_HANDSHAKES = 5  # a wrong key looks just like a reset, but happens every time
 _BIND_SECONDS = 60.0  # the owner of a vital address may be starting too
 _GREETING_START = b"\xff" + bytes(8) + b"\x7f\x03"  # ZMTP's signature and major version: enough to be greeted back
 _MECHANISM = slice(12, 32)
@@ -59,12 +61,16 @@ class Lifeline:
 
     def _connect(self, url: str) -> None:
         self._dealer.set(zmq.RECONNECT_IVL, -1)
-        self._dealer.connect(url)
-        if not self._monitor.poll(round(SILENCE_SECONDS * 1000)):
-            raise TimeoutError(f"cannot reach {url}: timed out")
-        if recv_monitor_message(self._monitor)["event"] != zmq.EVENT_HANDSHAKE_SUCCEEDED:
+        for _ in range(_MAX_HANDSHAKES):
+            self._dealer.connect(url)
+            if not self._monitor.poll(round(SILENCE_SECONDS * 1000)):
+                raise TimeoutError(f"{UNREACHABLE} {url}: timed out")
+            if recv_monitor_message(self._monitor)["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                return
+            with contextlib.suppress(zmq.ZMQError):  # ZeroMQ may have forgotten the address by itself
+                self._dealer.disconnect(url)
             _ask_mechanism(url)  # a peer that has just gone hangs up as well
-            raise WrongKeyError(f"{url} turned this key away: it was started with another")
+        raise WrongKeyError(f"{url} turned this key away: it was started with another")
 
     def _exit_when_cut(self) -> None:
         self._monitor.poll()
@@ -95,7 +101,7 @@ def _ask_mechanism(url: str) -> bytes:
             probe.sendall(_GREETING_START)
             greeting = answer.read(_MECHANISM.stop)
     except OSError as error:
-        raise type(error)(f"cannot reach {url}: {error.strerror or error}") from None
+        raise type(error)(f"{UNREACHABLE} {url}: {error.strerror or error}") from None
     if len(greeting) < _MECHANISM.stop or greeting[0] != _GREETING_START[0]:
         raise ConnectionError(f"what listens at {url} does not answer as ZeroMQ does")
     return greeting[_MECHANISM].rstrip(b"\0")

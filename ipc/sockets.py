@@ -29,6 +29,7 @@ _POLLIN = int(zmq.POLLIN)
 _BATCH = 256  # messages in one call of `receive`, so that a flood on one socket starves nothing else
 _LINGER_MS = 500
 _PING_MS = 1000
+_PAUSE_MS = 60_000
 
 
 class Sent(Enum):
@@ -87,6 +88,8 @@ class Hub(_Socket[M]):
         self.socket.set(zmq.BACKLOG, 1024)
         for address in addresses:
             self._prepare_for(address, max_queued)
+            if not address.key:  # TCP's limit on unanswered data also ends a client that is there but does not read
+                self.socket.set(zmq.TCP_MAXRT, _PAUSE_MS)
             self._bind(address)
 
     def _bind(self, address: Address) -> None:
@@ -112,7 +115,9 @@ class Hub(_Socket[M]):
         self.socket.send(frame, _NOW)
         return Sent.QUEUED
 
-    def receive(self, on_undecodable: Callable[[bytes, str], object] | None = None) -> Iterator[tuple[bytes, M]]:
+    def receive(
+        self, on_undecodable: Callable[[bytes, UndecodableError], object] | None = None
+    ) -> Iterator[tuple[bytes, M]]:
         """The messages that wait, each with its sender."""
         for _ in range(_BATCH):
             if not self.is_readable():
@@ -123,7 +128,7 @@ class Hub(_Socket[M]):
             except UndecodableError as error:
                 log.warning("dropped an undecodable message: %s", error)
                 if on_undecodable:
-                    on_undecodable(peer, str(error))
+                    on_undecodable(peer, error)
             else:
                 yield peer, message
 

@@ -33,6 +33,7 @@ def main(start: Start, launcher: child.Launcher) -> None:
     if start.modules:
         sys.path.append(start.modules)  # last: what this host has installed comes first
     trace_threads()
+    child.let_subprocesses_be_signalled()
     tokenizer = Tokenizer(model.tokenizer_folder, model.chat_template, settings.trust_remote_code)
     plugins = load_plugins(settings.plugin)
     check_settings(Context(settings, model, tokenizer, plugins))

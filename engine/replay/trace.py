@@ -2,6 +2,7 @@
 
 import logging
 from collections import defaultdict
+from contextlib import suppress
 from typing import Annotated
 
 import msgspec
@@ -48,7 +49,12 @@ class Recorder:
         for event in events:
             if isinstance(event, Tokens) and event.token_ids:
                 choices[event.choice].append(event.token_ids)
+        lines, num_written = b"".join(msgspec.json.encode(_Line(choices[i])) + b"\n" for i in sorted(choices)), 0
         try:
-            self._file.write(b"".join(msgspec.json.encode(_Line(choices[i])) + b"\n" for i in sorted(choices)))
+            while num_written < len(lines):  # the write that fills a disk is cut short, and only the next one fails
+                num_written += self._file.write(lines[num_written:])
         except OSError as error:
             log.error("a request is missing from the trace: %s", error.strerror)
+            if num_written and self._file.seekable():
+                with suppress(OSError):
+                    self._file.truncate(self._file.tell() - num_written)

@@ -7,8 +7,9 @@ import msgspec
 from setproctitle import setproctitle
 
 from tailrace.errors import EngineError
-from tailrace.ipc.child import start_logging, take_standard_input
+from tailrace.ipc.child import take_standard_input
 from tailrace.ipc.control import CannotStart, Launch, Launched, Register
+from tailrace.ipc.logs import start_logging
 from tailrace.ipc.pipe import Pipe, PipeClosedError
 from tailrace.ipc.settings import Settings
 from tailrace.launcher.launch import launch, until_started

@@ -1,8 +1,10 @@
 """Where an engine listens: the sockets in its private folder, its client endpoint and its ports."""
 
 import ipaddress
+import logging
 import os
 import socket
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +15,9 @@ from tailrace.ipc.control import Address, Addresses
 from tailrace.ipc.hostnames import is_loopback, numeric_host, split_url, tcp_url
 from tailrace.ipc.settings import Settings
 from tailrace.launcher.multinode.topology import Task
+
+log = logging.getLogger(__name__)
+RESOLVE_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
@@ -70,7 +75,7 @@ def _endpoint(settings: Settings) -> list[Address]:
 
 
 def _master_host(task: Task) -> str:
-    host = _numeric(task.master_addr, "the master address")
+    host = _when_resolved(task.master_addr)
     if ipaddress.ip_address(host).is_unspecified:
         raise ValueError(f"the master address is {task.master_addr}; give one by which the other hosts reach this one")
     if task.spans_hosts and is_loopback(host) and task.master_addr not in (host, "localhost"):
@@ -78,6 +83,21 @@ def _master_host(task: Task) -> str:
             f"{task.master_addr} is {host} here, which no other host can reach; give --master-addr as a number"
         )
     return host
+
+
+def _when_resolved(name: str) -> str:
+    """A cluster's DNS may learn of this host some time after it has started."""
+    deadline, has_warned = time.monotonic() + RESOLVE_SECONDS, False
+    while True:
+        try:
+            return _numeric(name, "the master address")
+        except ValueError as error:
+            if time.monotonic() > deadline:
+                raise
+            if not has_warned:
+                log.warning("%s; still trying, for up to %g s", error, RESOLVE_SECONDS)
+        has_warned = True
+        time.sleep(0.25)
 
 
 def _host_and_port(flag: str, url: str, num_ports: int = 1) -> tuple[str, int]:

@@ -10,6 +10,7 @@ from tailrace.ipc.settings import Settings
 
 # At 256 streams of a 1B model, a step has 2.3 ms of kernels on an H200, 3.2 ms of workers and 4.6 ms of gateways.
 _ENOUGH_FOR_A_GPU = 4
+_REQUEST_MEMORY_WITH_A_GPU = 4 * 2**30  # it serves many more long prompts and images at once
 _OTHER_BUSY_PROCESSES = 2  # the scheduler and the router
 _DEVICES = Path("/dev")
 
@@ -19,8 +20,10 @@ def with_defaults(settings: Settings) -> Settings:
     spare = usable_cores() - min(settings.tensor_parallel_size, 8) - _OTHER_BUSY_PROCESSES  # no host has more GPUs
     count = min(max(spare // 3, 1), _ENOUGH_FOR_A_GPU) if _runs_on_a_gpu(settings) else 1
     workers, invariant = settings.num_postprocess_workers, settings.batch_invariant
+    memory = max(settings.request_memory_bytes, _REQUEST_MEMORY_WITH_A_GPU) if _runs_on_a_gpu(settings) else None
     return replace(
         settings,
+        max_request_memory=settings.max_request_memory or memory,
         num_postprocess_workers=count if workers is None else workers,
         api_server_count=settings.api_server_count or count,
         batch_invariant=_switch("VLLM_BATCH_INVARIANT") if invariant is None else invariant,

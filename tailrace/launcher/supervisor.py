@@ -13,6 +13,7 @@ there are not started again, and can never stop the engine.
 import asyncio
 import itertools
 import logging
+import os
 import signal
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -69,6 +70,7 @@ class Supervisor:
         self._num_restarts: Counter[str] = Counter()
         self._backoffs: dict[Slot, Backoff] = defaultdict(partial(Backoff, settings.max_restarts))
         self._num_start_ticks = 0
+        self._undrained: set[Child] | None = None  # the gateways, once the router has drained
         self._children = {slot: self._spawn(slot) for slot in self._modules}
 
     def begin(self, template: Start) -> None:
@@ -159,10 +161,21 @@ class Supervisor:
                 self._publish_roster()
             case control.StepOverdue(incarnation) if incarnation == self._incarnation:
                 self._replace_ranks(f"a step took more than {self._settings.step_timeout:g} s")
+            case control.Drained() if self._undrained is None:
+                self._undrained = {gateway for gateway in self.children("gateway") if gateway.is_ready}
+                for gateway in self._undrained:
+                    gateway.send(control.Drain())
+                self._note_drained(child)
             case control.Drained():
-                self.end()
+                self._note_drained(child)
         for observer in self.observers:
             observer.on_message(child, message)
+
+    def _note_drained(self, child: Child) -> None:
+        if self._undrained is not None:
+            self._undrained.discard(child)
+            if not self._undrained:
+                self.end()
 
     def _on_exit(self, child: Child, exit_reason: str | None = None) -> None:
         assert self._start is not None
@@ -175,6 +188,7 @@ class Supervisor:
             self._replace_ranks(exit_reason)
         else:
             del self._children[slot]
+            self._note_drained(child)
             if child.role == "worker":
                 suspects = child.take_suspects(self._start.folder)
                 self._send_to("router", control.WorkerLost(child.name, suspects, has_crashed))
@@ -212,6 +226,22 @@ class Supervisor:
             if self._children.get(slot) is child and is_stuck(child, num_start_ticks):
                 child.kill()
                 self._on_exit(child, f"{child} stopped answering")
+        self._check_sockets()
+
+    def _check_sockets(self) -> None:
+        """Connections outlive their files, so a cleaned folder does no harm until a new process has to connect."""
+        assert self._start is not None
+        is_replacing = self.started.is_set() and not all(child.is_ready for child in self._children.values())
+        addresses = self._start.addresses
+        paths = (
+            each[0].url.removeprefix("ipc://")
+            for each in (addresses.clients, addresses.pool, addresses.logs, addresses.plans)
+        )
+        if is_replacing and not all(map(os.path.exists, paths)):
+            self.end(
+                f"a process cannot be replaced, since the sockets in {self._start.folder} have been deleted; "
+                "set TMPDIR to a folder that nothing cleans"
+            )
 
     def _publish_roster(self) -> None:
         ready = {slot: child for slot in self._modules if (child := self._children.get(slot)) and child.is_ready}

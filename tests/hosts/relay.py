@@ -10,6 +10,7 @@ class Relay:
     """While it is cut it swallows everything, hang-ups included. What was open during a cut does not survive it."""
 
     def __init__(self, own_host, target_host, ports):
+        self.num_handshakes_to_reset = 0
         self._target_host = target_host
         self._selector = selectors.DefaultSelector()
         self._partners = {}
@@ -61,7 +62,10 @@ class Relay:
     def _forward(self, end):
         partner = None if self._is_cut else self._partners[end]
         with suppress(OSError):
-            if data := end.recv(2**16):
+            data = end.recv(2**16)
+            if b"\x05HELLO" in data and self.num_handshakes_to_reset:
+                self.num_handshakes_to_reset -= 1
+            elif data:
                 if partner:
                     partner.sendall(data)
                 return

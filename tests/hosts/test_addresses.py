@@ -1,9 +1,13 @@
 """What an engine opens, and which of it needs the key."""
 
+import socket
+from unittest.mock import Mock
+
 import pytest
 
 from tailrace.ipc.control import Address
 from tailrace.ipc.settings import Settings, check
+from tailrace.launcher import addresses
 from tailrace.launcher.addresses import plan_ports
 from tailrace.launcher.multinode.topology import find_task
 from tests.hosts.network import write_key
@@ -58,3 +62,13 @@ def test_the_plain_text_flag_opens_nothing_of_our_own(key):
 def test_what_cannot_be_opened_safely_is_refused(settings, message):
     with pytest.raises(ValueError, match=message):
         ports(**settings)
+
+
+def test_the_first_host_waits_a_while_for_its_own_name(key, monkeypatch):
+    late = [socket.gaierror(socket.EAI_NONAME, "not yet")] * 2
+    job = {"nnodes": 2, "tensor_parallel_size": 2, "master_addr": "localhost", "key_file": str(key)}
+    monkeypatch.setattr(addresses, "numeric_host", Mock(side_effect=[*late, "127.0.0.1", *late]))
+    assert ports(**job).nodes[0].url == "tcp://127.0.0.1:29501"
+    monkeypatch.setattr(addresses, "RESOLVE_SECONDS", -1)
+    with pytest.raises(ValueError, match="localhost, which cannot be resolved"):
+        ports(**job)

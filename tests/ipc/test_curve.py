@@ -64,6 +64,14 @@ def test_a_peer_without_the_key_is_told_why(hub, port, key, reason):
         Link(Address(f"tcp://127.0.0.1:{port}", key), Cancel, once=True)
 
 
+def test_a_reset_in_the_handshake_is_not_taken_for_a_wrong_key(keep, hub, relay, port):
+    relay.num_handshakes_to_reset = 2
+    link = keep(Link(Address(f"tcp://127.0.0.2:{port}", KEY), Cancel, once=True))
+    link.send(Cancel(7))
+    assert wait_for(lambda: list(hub.receive()))[0][1] == Cancel(7)
+    assert not link.is_cut() and not relay.num_handshakes_to_reset
+
+
 def test_a_keyed_peer_does_not_settle_for_plain_text(keep, port):
     keep(Hub([Address(f"tcp://127.0.0.1:{port}")], Cancel))
     with pytest.raises(WrongKeyError, match="plain text"):

@@ -8,6 +8,7 @@ import logging
 import secrets
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -16,6 +17,7 @@ from msgspec.structs import replace
 from tailrace.ipc import client, commands, control, pool
 from tailrace.ipc.budget import ALLOWANCE_BYTES, admission_limit, in_mib
 from tailrace.ipc.client import End, Error, Head
+from tailrace.ipc.codec import Decoder, UndecodableError
 from tailrace.ipc.event_log import CommandForScheduler, Ledger
 from tailrace.ipc.settings import Settings
 from tailrace.ipc.sockets import Sent
@@ -93,8 +95,13 @@ class Router:
             case commands.Command():
                 self._send_command(peer, message)
 
-    def from_unreadable_client(self, peer: bytes, reason: str) -> None:
-        self._mailbox(peer).post(client.Unreadable(reason))
+    def from_unreadable_client(self, peer: bytes, error: UndecodableError) -> None:
+        mailbox = self._mailbox(peer)
+        mailbox.post(client.Unreadable(str(error)))
+        with suppress(UndecodableError):
+            stub: client.RequestStub = Decoder(client.RequestStub).decode(error.frame)
+            if stub.id not in mailbox.request_ids:
+                mailbox.chunks.ends.append(End(stub.id, Error(400, f"the request is malformed: {error}")))
 
     def from_worker(self, name: bytes, message: pool.FromWorker) -> None:
         if isinstance(message, pool.Join):

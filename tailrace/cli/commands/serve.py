@@ -26,7 +26,7 @@ async def _serve(settings: Settings) -> None:
     from msgspec.structs import replace
     from setproctitle import setproctitle
 
-    from tailrace.ipc.child import start_logging
+    from tailrace.ipc.logs import start_logging
     from tailrace.launcher.addresses import listen
     from tailrace.launcher.defaults import with_defaults
     from tailrace.launcher.launch import launch, until_started

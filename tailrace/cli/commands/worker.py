@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from setproctitle import setproctitle
 
-    from tailrace.ipc.child import start_logging
+    from tailrace.ipc.logs import start_logging
     from tailrace.launcher.multinode.node import join_with_workers
 
     if not 0 <= arguments.num_postprocess_workers <= 256:

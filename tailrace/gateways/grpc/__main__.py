@@ -2,6 +2,7 @@
 
 import gc
 import os
+from functools import partial
 
 import uvloop
 
@@ -35,7 +36,7 @@ async def _serve(start: Start, launcher: child.Launcher) -> None:
         raise OSError(f"cannot listen on port {settings.grpc_port} of {settings.host}") from None
     await server.start()
     gc.freeze()
-    await serve_until_stopped(launcher, connection)
+    await serve_until_stopped(launcher, connection, partial(server.stop, settings.drain_timeout))
     await server.stop(_FLUSH_SECONDS)
 
 

@@ -43,7 +43,7 @@ async def _serve(start: Start, launcher: child.Launcher) -> None:
     clocks = [asyncio.create_task(app.relay.keep_alive()), asyncio.create_task(clients.keep_time())]
     gc.freeze()
     gc.set_threshold(20_000)
-    await serve_until_stopped(launcher, connection)
+    await serve_until_stopped(launcher, connection, clients.drain)
     server.should_exit = True
     await serving
     for clock in clocks:

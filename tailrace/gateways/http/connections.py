@@ -51,6 +51,12 @@ class Connections:
             for connection in self:
                 connection.tick()
 
+    async def drain(self) -> None:
+        """Waits for the responses that are under way now, and not for the refusals of later requests."""
+        responding = list(self)
+        while responding := [each for each in responding if each in self._all and each.is_responding]:
+            await asyncio.sleep(0.02)
+
     def add(self, connection: "GuardedConnection") -> None:
         """When there is no room, it takes the place of the one that has been without a request for longest."""
         is_full = len(self._all) >= self._capacity or len(self._without_request) >= _MAX_WITHOUT_REQUEST

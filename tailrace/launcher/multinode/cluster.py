@@ -136,5 +136,5 @@ class Cluster:
             self._supervisor.remove_workers(host)
             host.lose()
 
-    def _turn_away_unreadable(self, peer: bytes, reason: str) -> None:
+    def _turn_away_unreadable(self, peer: bytes, reason: ValueError) -> None:
         self._send(peer, nodes.Farewell(f"the engine could not read a message; has it another version? {reason}"))

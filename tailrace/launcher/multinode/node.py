@@ -20,10 +20,10 @@ from setproctitle import setproctitle
 
 from tailrace.errors import EngineError
 from tailrace.ipc import curve, nodes
-from tailrace.ipc.child import start_logging
 from tailrace.ipc.control import Address, Start
 from tailrace.ipc.hostnames import split_url, tcp_url
 from tailrace.ipc.lifeline import WrongKeyError
+from tailrace.ipc.logs import start_logging
 from tailrace.ipc.model import ModelInfo
 from tailrace.ipc.settings import ABOUT, Settings
 from tailrace.ipc.sockets import Link

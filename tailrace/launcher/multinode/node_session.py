@@ -16,7 +16,7 @@ from tailrace.ipc import blame, nodes
 from tailrace.ipc.aio import LoopLink
 from tailrace.ipc.control import Address, Addresses, Control, Ready, Start
 from tailrace.ipc.hostnames import split_url, tcp_url
-from tailrace.ipc.lifeline import CUT_OFF_STATUS
+from tailrace.ipc.lifeline import CUT_OFF_STATUS, SILENCE_SECONDS, UNREACHABLE
 from tailrace.ipc.sockets import Link
 from tailrace.launcher.child import Child, LocalChild, rank_module
 
@@ -138,8 +138,14 @@ class NodeSession:
     def _on_exit(self, name: str, child: Child) -> None:
         note = self._remove(name)
         self._launcher.send(nodes.Exited(name, child.status or 0, None if child.status == CUT_OFF_STATUS else note))
-        if child.role == "worker" and child.startup_error and not self._has_served and not self._link.is_cut():
-            self._end(child.startup_error)
+        if child.role == "worker" and child.startup_error:
+            # If the link is down, this session soon notices. If only the worker's ports are closed, it never does.
+            seconds = 2 * SILENCE_SECONDS if child.startup_error.startswith(UNREACHABLE) else 0
+            self._loop.call_later(seconds, self._give_up, child.startup_error)
+
+    def _give_up(self, error: str) -> None:
+        if not self._has_served and not self._link.is_cut():
+            self._end(error)
 
     def _pulse(self) -> nodes.Pulse:
         suspended = [name for name, child in self._children.items() if child.is_suspended()]

@@ -1,3 +1,5 @@
+import resource
+
 import pytest
 
 from tailrace.engine.replay.trace import Recorder, read_trace
@@ -45,3 +47,15 @@ def test_choices_play_the_lines_that_their_seed_picks_or_else_the_next():
     rig = Rig([[[100]], [[], [101]], [[102, 103]]])
     assert played(rig, seed=2, n=2) == [[102, 103, 2], [100, 2]]
     assert played(rig, n=2) + played(rig) + played(rig) == [[100, 2], [101, 2], [102, 103, 2], [100, 2]]
+
+
+def test_a_disk_that_fills_up_and_is_freed_leaves_whole_lines(tmp_path, caplog):
+    recorder, before = Recorder(tmp_path / "t"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    recorder.write([Tokens(1, 0, [1])])
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, before[1]))
+    try:
+        recorder.write([Tokens(2, 0, [2] * 2**20)])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    recorder.write([Tokens(3, 0, [3])])
+    assert read_trace(tmp_path / "t") == [[[1]], [[3]]] and "missing from the trace" in caplog.text

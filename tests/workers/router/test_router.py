@@ -3,7 +3,7 @@ from msgspec import Raw
 
 from tailrace.ipc import client, commands, control, pool
 from tailrace.ipc.blame import Suspects
-from tailrace.ipc.codec import Decoder, encode
+from tailrace.ipc.codec import Decoder, UndecodableError, encode
 from tailrace.ipc.settings import Settings
 from tailrace.ipc.sockets import Sent
 from tailrace.workers.router.core import Router, Wires
@@ -53,6 +53,22 @@ def test_the_router_refuses_what_it_can_see_without_looking_inside(change, statu
     lone = LoneRouter(max_request_bytes=100)
     lone.request(b"a", **change)
     assert (lone.statuses(b"a"), lone.to_workers) == ([status], [])
+
+
+@pytest.mark.parametrize(
+    ("change", "ends"), [({"route": 5}, [400]), ({"route": 5, "id": 0}, []), ({"id": -1}, []), ({"type": "x"}, [])]
+)
+def test_a_malformed_request_is_ended_if_it_has_an_id_of_its_own(change, ends):
+    lone = LoneRouter()
+    lone.request(b"a", request_id=0)
+    with pytest.raises(UndecodableError) as caught:
+        Decoder(client.FromClient).decode(encode({"type": "request", "version": 1, "id": 1, "body": {}} | change))
+    lone.router.from_unreadable_client(b"a", caught.value)
+    lone.router.flush()
+    unreadable, *chunks = sorted(lone.heard[b"a"], key=lambda message: isinstance(message, client.Chunks))
+    assert (
+        isinstance(unreadable, client.Unreadable) and [end.error.status for each in chunks for end in each.ends] == ends
+    )
 
 
 def test_a_full_queue_answers_429_and_evicts_nobody():
