@@ -17,7 +17,7 @@ import msgpack
 import msgspec
 
 from tailrace.api.cancellation import call_if_task_ends_cancelled
-from tailrace.api.postprocessors import StartLocal
+from tailrace.api.postprocessors import Local, StartLocal
 from tailrace.api.sampling import SamplingParams
 from tailrace.api.session import ABORTED, FORKED, Ticket
 from tailrace.errors import exception_for
@@ -41,7 +41,8 @@ class RequestOutput(GenerationResultBase):
         owner: object,
         streaming: bool,
         is_formatted: bool,
-        start_post_processor: StartLocal | None,
+        post_process: Local | None = None,
+        start_post_processor: StartLocal | None = None,  # in its place, for one that can begin again after Ctrl-C
     ) -> None:
         super().__init__(ticket.number, sampling_params, sampling_params.n)
         self.request_id = ticket.number
@@ -51,7 +52,7 @@ class RequestOutput(GenerationResultBase):
         self._owner = owner  # its engine stays up while this needs it
         self._streaming = streaming
         self._is_formatted = is_formatted
-        self._start_post_processor = start_post_processor
+        self._start_post_processor = start_post_processor or (lambda: post_process)
         self._keeps_text = sampling_params.detokenize
         self._end_id = sampling_params.end_id
         self._is_aborted = False
@@ -188,7 +189,7 @@ class RequestOutput(GenerationResultBase):
         self._formatted = bytearray()
         self._failure: BaseException | None = None
         self._done = False
-        self._post_process = self._start_post_processor() if self._start_post_processor else None
+        self._post_process = self._start_post_processor()
 
     def _rebuild(self) -> None:
         for output in self.outputs:  # in place, since the caller may hold one
