@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -53,6 +54,9 @@ def _typed(name: str, value: object) -> object:
             value = _truth(value)
         case inspect.IntType(), str(text) if short := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", text):
             value = int(float(short[1]) * _MULTIPLES[short[2]])
+        case inspect.IntType() | inspect.FloatType() as kind, str(text):
+            with suppress(ValueError):  # Python reads YAML's 4_096 and .9, where msgspec takes only JSON's spellings
+                value = int(text) if isinstance(kind, inspect.IntType) else float(text)
         case inspect.ListType(), None | [] | [None] if ABOUT[name].is_guard:
             value = [""]  # which `check` refuses, unless a later source gives a value
         case inspect.ListType(), str(text):

@@ -44,6 +44,7 @@ def test_every_kind_of_file_gives_the_same_settings(tmp_path, name, encoding, en
         ("c.properties", "enforce_eager=On\nlog_stats=0", {"enforce_eager": True, "log_stats": False}),
         ("c.yaml", "enforce-eager: on\nlog-stats: No", {"enforce_eager": True, "log_stats": False}),
         ("c.yaml", "max-model-len: 4k\nmax-num-seqs: 1.5K", {"max_model_len": 4000, "max_num_seqs": 1536}),
+        ("c.yaml", "max-model-len: 4_096\ndrain-timeout: .5", {"max_model_len": 4096, "drain_timeout": 0.5}),
         ("c.yaml", "revision: 0123\ntokenizer: 2024-01-01", {"revision": "0123", "tokenizer": "2024-01-01"}),
         (
             "c.yaml",
