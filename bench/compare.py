@@ -95,6 +95,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--peers", nargs="*", choices=peers, default=peers, help="with no name: Tailrace alone")
     parser.add_argument("--precision", nargs="+", type=int, choices=(16, 8, 4), default=[16, 8], help="bits a weight")
     parser.add_argument("--workloads", nargs="+", choices=load.WORKLOADS, default=list(load.WORKLOADS))
+    parser.add_argument("--short", action="store_true", help="one request a stream in place of two, for a large model")
     parser.add_argument("--runs", type=int, default=3, help="rounds; transformers plays only the first")
     parser.add_argument(
         "--all-settings", action="store_true", help="try every setting of each peer in every workload and round"
@@ -110,6 +111,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 def main(arguments: Sequence[str] | None = None) -> None:
     options = parse(arguments)
     workloads = [load.WORKLOADS[name] for name in options.workloads]
+    workloads = [replace(each, requests=each.streams) if options.short else each for each in workloads]
     contestants = [
         replace(contestant, best_at=EVERYTHING, runs_once=False) if options.all_settings else contestant
         for bits in options.precision
