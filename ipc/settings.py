@@ -4,46 +4,13 @@ A new setting is one field of `Settings`. Its flag, variable, key in a file, `LL
 made from its type and its `About`. A rule that involves two settings goes in `check`.
 """
 
-from collections.abc import Mapping
-from enum import Flag, auto
-from typing import Annotated, Literal, NamedTuple, Self, get_type_hints
+from typing import Annotated, Literal, Self, get_type_hints
 
 from msgspec import Meta, Struct, structs
 
+from tailrace.ipc.about import About, Scope
+
 TOKENS_PER_BLOCK = 16
-
-
-class Scope(Flag):
-    """Who takes a setting."""
-
-    SERVE = auto()  # `tailrace serve`
-    OFFLINE = auto()  # `generate`, `chat` and `batch`, when they start an engine of their own
-    CLIENT = auto()  # the same commands, when they are given the address of a running server
-    LLM = auto()  # the Python class
-    ENGINE = SERVE | OFFLINE | LLM
-    ALL = ENGINE | CLIENT
-
-
-class About(NamedTuple):
-    """All that there is to know of a setting besides its type and default."""
-
-    group: str  # its heading in --help
-    help: str
-    scope: Scope = Scope.ENGINE
-    # In an engine of several hosts, a host that was given another value than the first is turned away ("agree"),
-    # takes the first host's value ("first"), or keeps its own ("own").
-    hosts: Literal["agree", "first", "own"] = "agree"
-    is_secret: bool = False  # never shown in an error, put on a command line, or sent to another host
-    is_guard: bool = False  # it keeps people out, so an empty value is refused, where otherwise it means "not set"
-    short_flag: str | None = None
-    takes_many_words: bool = False  # `--flag a b`, as in vLLM; other lists take one word a flag
-    # What vLLM, LMI, TensorRT-LLM and FastDeploy call it:
-    aliases: tuple[str, ...] = ()  # in flags, variables and files
-    llm_aliases: tuple[str, ...] = ()  # among the arguments of `LLM`
-    lmi_variable: str | None = None  # a variable without LMI's OPTION_ prefix, which stands for the first alias
-    switches: Mapping[str, Mapping[bool, object]] = {}  # their on/off flags, with our value for each position
-    value_aliases: Mapping[str, object] = {}  # their spellings of our values
-
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Index = Annotated[int, Meta(ge=0, le=2**31 - 1)]

@@ -8,7 +8,8 @@ from typing import Any
 
 import msgspec
 
-from tailrace.ipc.settings import ABOUT, TOKENS_PER_BLOCK, Scope, Settings
+from tailrace.ipc.about import Scope
+from tailrace.ipc.settings import ABOUT, TOKENS_PER_BLOCK, Settings
 
 Json = dict[str, Any]
 

@@ -13,7 +13,8 @@ import msgspec
 from tailrace.cli import compat_flags
 from tailrace.cli.flags import add_settings, read_settings
 from tailrace.errors import BadRequestError, RequestError
-from tailrace.ipc.settings import ABOUT, Scope
+from tailrace.ipc.about import Scope
+from tailrace.ipc.settings import ABOUT
 
 if TYPE_CHECKING:
     from tailrace.api.session import Session

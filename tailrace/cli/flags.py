@@ -12,7 +12,8 @@ from tailrace.cli import compat_flags
 from tailrace.cli.config_file import from_file
 from tailrace.cli.fields import FIELDS, convert, kind_of
 from tailrace.cli.variables import from_lmi_variables, from_variables, from_vllm_variables
-from tailrace.ipc.settings import ABOUT, Scope, Settings
+from tailrace.ipc.about import Scope
+from tailrace.ipc.settings import ABOUT, Settings
 
 
 def add_settings(parser: argparse.ArgumentParser, scope: Scope) -> None:

@@ -3,7 +3,8 @@
 import argparse
 
 from tailrace.cli.flags import add_settings, read_settings
-from tailrace.ipc.settings import Scope, Settings
+from tailrace.ipc.about import Scope
+from tailrace.ipc.settings import Settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

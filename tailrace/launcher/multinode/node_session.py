@@ -139,7 +139,7 @@ class NodeSession:
         note = self._remove(name)
         self._launcher.send(nodes.Exited(name, child.status or 0, None if child.status == CUT_OFF_STATUS else note))
         if child.role == "worker" and child.startup_error:
-            # If the link is down, this session soon notices. If only the worker's ports are closed, it never does.
+            # If the link is down, `run` soon notices. If only the worker's ports are closed, it never does.
             seconds = 2 * SILENCE_SECONDS if child.startup_error.startswith(UNREACHABLE) else 0
             self._loop.call_later(seconds, self._give_up, child.startup_error)
 
