@@ -164,7 +164,13 @@ class Calls:
             self._session.send(ticket)
             # No variable names the result: a traceback would keep it, and so its request, alive after a Ctrl-C.
             return RequestOutput(
-                ticket, fields.get("prompt"), params, owner=self, start_post_processor=local, **options
+                ticket,
+                fields.get("prompt"),
+                params,
+                owner=self,
+                post_process=None,
+                start_post_processor=local,
+                **options,
             )
         except BaseException:
             ticket.abort()

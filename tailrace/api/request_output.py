@@ -10,7 +10,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, Self
 
 import msgpack
@@ -52,7 +52,7 @@ class RequestOutput(GenerationResultBase):
         self._owner = owner  # its engine stays up while this needs it
         self._streaming = streaming
         self._is_formatted = is_formatted
-        self._start_post_processor = start_post_processor or (lambda: post_process)
+        self._start_post_processor: Callable[[], Local | None] = start_post_processor or (lambda: post_process)
         self._keeps_text = sampling_params.detokenize
         self._end_id = sampling_params.end_id
         self._is_aborted = False

@@ -34,7 +34,8 @@ def interrupt(call, at, within=""):
 
     sys.settrace(trace)
     try:
-        call()
+        # A generator has its own "exception being handled", which a raise at some bytecodes would leave set for good.
+        next(call() for _ in "1")
     except KeyboardInterrupt as error:
         return error
     finally:

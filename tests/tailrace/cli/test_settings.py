@@ -113,9 +113,9 @@ def test_a_usual_vllm_line_works():
     ("line", "words"),
     [
         ("m -pp 2", "only 1"),
-        ("m --kv-cache-dtype fp8_e5m2", "one of auto, fp8"),
+        ("m --kv-cache-dtype fp8_e5m2", "one of auto, bfloat16, float16, fp8"),
         ("m --no-enable-chunked-prefill", "only true"),
-        ("m -q bitsandbytes", "one of int8"),
+        ("m -q bitsandbytes", "one of awq, compressed-tensors, fp8"),
         ("m --port many", "--port is 'many'"),
         ("m --gpu-memory-utilization nan", "--gpu-memory-utilization"),
         ("""m --speculative-config '{"method": "eagle"}'""", "ngram"),
