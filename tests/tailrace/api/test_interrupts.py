@@ -116,6 +116,7 @@ def test_ctrl_c_at_any_bytecode_of_a_submission_leaves_nothing_running(llm, monk
             if not (error := interrupt(call, at, within)) or error.__context__:  # it has got to that error
                 break
             kept.append(error)
+    del error  # it struck while the other was being cleaned up after, so its prompt runs for as long as it is kept
     assert llm.generate("Hi", play(AT_ONCE)).outputs[0].text == SENTENCE
     wait_for(lambda: all(ticket.has_ended for ticket in sent))
     assert {ticket.error and ticket.error.status for ticket in sent[:-1]} == {499}
