@@ -1,6 +1,8 @@
 """`build_job`, which every protocol with conversations calls: the prompt, the tools, the reasoning and the parsers."""
 
+import logging
 from dataclasses import dataclass, fields, replace
+from functools import cache
 from typing import Literal
 
 from tailrace.ipc.generation import Prompt
@@ -12,9 +14,10 @@ from tailrace.workers.parsers.chain import ParserChain, Parsing
 from tailrace.workers.parsers.constraints import Calls, constrain
 from tailrace.workers.parsers.dialect import Dialect, new_readers
 from tailrace.workers.parsers.dialects import choose_dialect
-from tailrace.workers.parsers.dialects.detection import detect
+from tailrace.workers.parsers.dialects.detection import detect, shows_tools
 from tailrace.workers.parsers.dialects.table import BARE_CALL, BARE_CALLS
 
+log = logging.getLogger(__name__)
 _JOB_OPTIONS = [field.name for field in fields(JobOptions)]
 
 
@@ -53,6 +56,8 @@ def build_job(conversation: Conversation, options: ChatOptions, call: Call, cont
             "this model has no tool-call parser: start the server with --tool-call-parser, "
             'or set tool_choice to "none", "required" or a function'
         )
+    elif calling is not None and not forced_tools and not options.prompt_token_ids:
+        _warn_of_unseen_tools(context.tokenizer.template_for(with_tools=True) or "")
     calls = None
     # A client's structural tag says for itself where calls may stand.
     if forced_tools or (calling and sampling.grammar and sampling.grammar.kind != "structural_tag"):
@@ -137,6 +142,13 @@ def _forced_tools(options: ChatOptions, tools: list[Json]) -> list[Json]:
     if choice == "required" and not tools:
         raise ValueError('tool_choice is "required", but there are no tools')
     return tools if choice == "required" else []
+
+
+@cache
+def _warn_of_unseen_tools(template: str) -> None:
+    """This is no error, since a client may describe the tools in its system prompt."""
+    if not shows_tools(template):
+        log.warning("the chat template leaves requests' tools out of the prompt: give another with --chat-template")
 
 
 def _ends_with_tool_result(conversation: Conversation) -> bool:

@@ -11,7 +11,7 @@ from tailrace.ipc.generation import Prompt
 from tailrace.workers.chat.conversation import Conversation, Json, Message, ToolCall
 from tailrace.workers.images.reader import image_reader
 from tailrace.workers.job import Context
-from tailrace.workers.parsers.dialects.detection import detect
+from tailrace.workers.parsers.dialects.detection import detect, shows_tools
 from tailrace.workers.preparing import Place, pause, require
 from tailrace.workers.text.control_tokens import ControlTokens
 from tailrace.workers.text.encoder import check_unicode
@@ -56,7 +56,7 @@ def render(conversation: Conversation, created: int, context: Context) -> str:
         image_reader(context.model.folder, context.settings)
     if conversation.disable_chat_template:
         return "".join(message.text for message in conversation.messages)
-    messages, tools = _messages(conversation, context.tokenizer), conversation.tools or None
+    messages, tools = _messages(conversation, context.tokenizer), _tools(conversation, context.tokenizer)
     return context.tokenizer.render_chat(messages, tools, **_variables(conversation, created))
 
 
@@ -67,7 +67,7 @@ def render_masked(conversation: Conversation, text: str, created: int, context: 
     check_unicode(text)  # or a lone surrogate could pass for a mask
     tokenizer, controls = context.tokenizer, context.tokenizer.controls
     messages, variables = _messages(conversation, tokenizer), _variables(conversation, created)
-    given: Json = variables | {"messages": messages, "tools": conversation.tools or None}
+    given: Json = variables | {"messages": messages, "tools": _tools(conversation, tokenizer)}
     try:
         masked = given | {name: controls.mask(given[name]) for name in ("tools", "documents")}
         masked["messages"] = [_mask_message(message, controls) for message in messages]
@@ -95,6 +95,17 @@ def _messages(conversation: Conversation, tokenizer: Tokenizer) -> list[Json]:
     messages = [_for_template(each, template, _wants_parts(tokenizer)) for each in conversation.messages]
     detect(template).adapt_history(messages)  # for the template's own dialect, whichever parser is named
     return messages
+
+
+def _tools(conversation: Conversation, tokenizer: Tokenizer) -> list[Json] | None:
+    """The APIs let a tool go without a description, but gpt-oss's template does not."""
+    tools, template = conversation.tools or None, tokenizer.template_for(with_tools=True) or ""
+    if not tools or shows_tools(template, described=False) or not shows_tools(template):
+        return tools
+    return [
+        tool | {"function": tool["function"] | {"description": tool["function"].get("description") or ""}}
+        for tool in tools
+    ]
 
 
 def _variables(conversation: Conversation, created: int) -> Json:

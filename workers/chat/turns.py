@@ -5,11 +5,21 @@ the message out, and some move it to the top, where each new one would undo the 
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 
-from tailrace.workers.chat.conversation import CalledFunction, ContentPart, Conversation, Message, ToolCall, text_part
+from tailrace.workers.chat.conversation import (
+    CalledFunction,
+    ContentPart,
+    Conversation,
+    Json,
+    Message,
+    ToolCall,
+    text_part,
+)
 from tailrace.workers.chat.template import render
 from tailrace.workers.job import Context
 from tailrace.workers.preparing import pause
+from tailrace.workers.text.tokenizer import Tokenizer
 
 _EARLIER, _PROBE = "an earlier message", "a probe of the template"
 _QUESTION = Message("user", "a question")
@@ -23,6 +33,7 @@ _OPENINGS = {
     "assistant": [_QUESTION, Message("assistant", _EARLIER)],
     "tool": [_QUESTION, _CALL, Message("tool", _EARLIER, tool_call_id="123456789")],
 }
+_EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 _probed: dict[tuple[str | None, str | None, str], bool] = {}  # by the template's source and the two roles
 
 
@@ -58,6 +69,33 @@ def fit_to_template(messages: list[Message], context: Context) -> list[Message]:
         else:
             fitted[-1].extend([text_part(""), *message.parts])  # parts are joined by line breaks: this adds a second
     return fitted
+
+
+def fit_effort(conversation: Conversation, context: Context) -> Conversation:
+    """Agents send an effort whatever the model, so one that the template refuses becomes the nearest that it takes."""
+    tokenizer, effort = context.tokenizer, conversation.reasoning_effort
+    if effort is None and (conversation.chat_template_kwargs or {}).get("enable_thinking"):
+        template = tokenizer.template_for(with_tools=bool(conversation.tools)) or ""
+        if "reasoning_effort" in template and "enable_thinking" not in template:  # it has no other switch
+            effort = "medium"
+    if effort in _EFFORTS:
+        place = _EFFORTS.index(effort)
+        nearest = sorted(_EFFORTS, key=lambda each: abs(_EFFORTS.index(each) - place - 0.25))  # a tie goes up
+        conversation.reasoning_effort = next((each for each in nearest if _takes_effort(tokenizer, each)), None)
+    elif effort == "none" and not _takes_effort(tokenizer, effort):
+        conversation.reasoning_effort = None
+        conversation.chat_template_kwargs = {"enable_thinking": False} | (conversation.chat_template_kwargs or {})
+    return conversation
+
+
+@lru_cache(maxsize=64)
+def _takes_effort(tokenizer: Tokenizer, effort: str) -> bool:
+    variables: Json = {"reasoning_effort": effort, "enable_thinking": effort != "none", "add_generation_prompt": True}
+    try:
+        tokenizer.render_chat([{"role": "user", "content": _PROBE}], None, **variables)
+    except ValueError:
+        return False
+    return True
 
 
 def _shows_in_place(previous: str | None, role: str, context: Context) -> bool:

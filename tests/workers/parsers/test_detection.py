@@ -91,8 +91,9 @@ def test_earlier_calls_are_given_as_each_template_needs_them():
     assert result["tool_call_id"] == "functions.water:1"
 
     harmony = "<|channel|>commentary to=functions.{{ call.function.name }}<|message|>"
-    turn, _ = history(harmony + "{{ call.function.arguments | tojson }}")
+    turn, second, _ = history(harmony + "{{ call.function.arguments | tojson }}")
     assert (turn["content"], turn["reasoning_content"]) == ("", "Dry.\nNow.")
+    assert (len(turn["tool_calls"]), len(second["tool_calls"]), second["reasoning_content"]) == (1, 1, None)
 
     printed = '<tool_call>{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments }}}</tool_call>'
     for call in printed, "{{ call.function.name + call.function.arguments }}":

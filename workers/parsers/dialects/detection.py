@@ -17,7 +17,8 @@ from tailrace.workers.parsers.syntax import SAMPLE_ID, Syntax
 from tailrace.workers.text.jinja import render
 
 _QUESTION, _ANSWER, _NAME = "A probe's question", "A probe's answer", "probe_tide"
-_ARGUMENTS = {"days": 2, "port": "Brest"}
+_PORT = "Brest"
+_ARGUMENTS = {"days": 2, "port": _PORT}
 _PROPERTIES = {"days": {"type": "integer", "description": "Days"}, "port": {"type": "string", "description": "Port"}}
 _PARAMETERS = {"type": "object", "properties": _PROPERTIES, "required": ["days"]}
 _TOOLS = [{"type": "function", "function": {"name": _NAME, "description": "Tides", "parameters": _PARAMETERS}}]
@@ -32,6 +33,7 @@ class Detected:
     reasoning: Dialect | None
     turn: str  # one with a call, as the template writes it; empty unless `calling` has read it
     has_text_arguments: bool  # it writes a call's arguments properly only if they are given as a string
+    needs_object_arguments: bool = False  # it fails on a string, or leaves it out
 
     def syntax_of(self, dialect: Dialect) -> Syntax:
         """The one to force."""
@@ -41,10 +43,12 @@ class Detected:
     def adapt_history(self, messages: list[Json]) -> None:
         if self.calling is not None and self.calling.adapt_history is not None:
             self.calling.adapt_history(messages)
-        for message in messages if self.has_text_arguments else ():
-            for function in (call["function"] for call in message.get("tool_calls") or ()):
-                if not isinstance(function["arguments"], str):
-                    function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
+        for function in (call["function"] for message in messages for call in message.get("tool_calls") or ()):
+            arguments = function["arguments"]
+            if self.has_text_arguments and not isinstance(arguments, str):
+                function["arguments"] = json.dumps(arguments, ensure_ascii=False)
+            elif self.needs_object_arguments and isinstance(arguments, str):  # a broken call, which the model must see
+                function["arguments"] = {} if arguments.strip() in ("", "null") else {"INVALID_JSON": arguments}
 
 
 @lru_cache(maxsize=8)
@@ -53,13 +57,25 @@ def detect(template: str) -> Detected:
     source = template.replace('\\"', '"')
     reasoning = next((each for each in DIALECTS if _shows_thought(each, source + plain)), None)
     turns = [_turn(template, _calling(arguments)) for arguments in (_ARGUMENTS, json.dumps(_ARGUMENTS))]
+    needs_object = _PORT in turns[0] and _PORT not in turns[1]
     for has_text_arguments, turn in zip((False, True), turns, strict=True):
         as_written = [each for each in DIALECTS if any(_is_in(syntax, turn) for syntax in each.calls)]
         if calling := next((each for each in (*as_written, *DIALECTS) if _reads_back(each, turn, plain)), None):
-            return Detected(calling, reasoning, turn, has_text_arguments)
+            return Detected(calling, reasoning, turn, has_text_arguments, needs_object)
     if any(_NAME in turn for turn in turns):
-        return Detected(None, reasoning, "", _NAME not in turns[0])
+        return Detected(None, reasoning, "", _NAME not in turns[0], needs_object)
     return Detected(next((each for each in DIALECTS if _shows_signs(each, source)), None), reasoning, "", False)
+
+
+@lru_cache(maxsize=8)
+def shows_tools(template: str, *, described: bool = True) -> bool:
+    """Whether a tool, with a description or without one, reaches the prompt."""
+    function = {"name": _NAME, "parameters": _PARAMETERS} | ({"description": "Tides"} if described else {})
+    variables = {"tools": [{"type": "function", "function": function}], "add_generation_prompt": True}
+    with suppress(ValueError):
+        question = [{"role": "user", "content": _QUESTION}]
+        return _NAME in render(template, question, variables | {"bos_token": "", "eos_token": ""}, False)
+    return False
 
 
 def _calling(arguments: Json | str) -> Json:

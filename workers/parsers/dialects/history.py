@@ -1,5 +1,8 @@
 """What some families' chat templates demand of a conversation's earlier calls."""
 
+from collections import deque
+from itertools import takewhile
+
 from tailrace.workers.parsers.schema import Json
 
 _MISTRAL_ID_LENGTH = 9
@@ -34,3 +37,28 @@ def fold_preambles(messages: list[Json]) -> None:
         if message.get("tool_calls") and message.get("reasoning_content") and isinstance(message["content"], str):
             parts = message["reasoning_content"], message["content"]
             message |= {"reasoning_content": "\n".join(filter(None, parts)), "content": ""}
+
+
+def one_call_a_turn(messages: list[Json]) -> None:
+    """Llama 3's template refuses several calls in a turn, and gpt-oss's shows only the first. Each gets its own."""
+    left, split = deque(messages), []
+    while left:
+        message = left.popleft()
+        if len(calls := message.get("tool_calls") or ()) < 2:
+            split.append(message)
+            continue
+        results = [left.popleft() for _ in list(takewhile(lambda each: each["role"] == "tool", left))]
+        ids = [call.get("id") for call in calls]
+        by_call: list[list[Json]] = [[] for _ in calls]
+        for place, result in enumerate(results):
+            named = result.get("tool_call_id")
+            by_call[ids.index(named) if named and ids.count(named) == 1 else min(place, len(calls) - 1)].append(result)
+        for call, own in zip(calls, by_call, strict=True):
+            split += [message | {"tool_calls": [call]}, *own]
+            message = message | {"content": "", "reasoning_content": None}
+    messages[:] = split
+
+
+def fit_for_harmony(messages: list[Json]) -> None:
+    fold_preambles(messages)
+    one_call_a_turn(messages)

@@ -1,7 +1,13 @@
 """The dialects. Each is spelt as its family's chat template writes it, line breaks included."""
 
 from tailrace.workers.parsers.dialect import Dialect
-from tailrace.workers.parsers.dialects.history import fold_preambles, number_ids, numbered_call_id, shorten_ids
+from tailrace.workers.parsers.dialects.history import (
+    fit_for_harmony,
+    number_ids,
+    numbered_call_id,
+    one_call_a_turn,
+    shorten_ids,
+)
 from tailrace.workers.parsers.harmony import HarmonyReader
 from tailrace.workers.parsers.notations.elements import Elements
 from tailrace.workers.parsers.notations.literal_reader import GEMMA_QUOTE
@@ -99,7 +105,7 @@ DIALECTS = (
         ),
         reader=HarmonyReader,
         signs=(("<|channel|>", "<|message|>", "analysis"),),
-        adapt_history=fold_preambles,
+        adapt_history=fit_for_harmony,
     ),
     Dialect(
         names=("gemma4",),
@@ -194,6 +200,7 @@ DIALECTS = (
             Syntax("<|python_start|>$calls<|python_end|>", _LLAMA_OBJECT, separator="; "),
             Syntax("$calls", "<function=$name>$arguments</function>"),
         ),
+        adapt_history=one_call_a_turn,
         signs=(("<|python_tag|>",), ("ipython", '"parameters"')),
     ),
     Dialect(

@@ -53,8 +53,13 @@ class Tagged(Notation):
             types = _narrowed(value.types, fields.groupdict().get("is_string"))
             if not (yield from _read_value(reader, value, types, markups, schema, seen)):
                 return False
-        reader.give(ToolArguments, "" if reader.is_cut else "}")
-        return not reader.is_cut
+        # Anything but the call's end may be an argument gone wrong, and without that the call must not look whole.
+        is_whole = (yield from reader.match(markups.call_end)) is not None or (
+            reader.ended and _ends_within(reader, markups.call_end)
+        )
+        is_whole = is_whole and not reader.is_cut
+        reader.give(ToolArguments, "}" if is_whole else "")
+        return is_whole
 
     def write(self, arguments: Json) -> str:
         return "".join(
@@ -112,7 +117,11 @@ class _Markups:
         self.openings = Markups(*(Markup(opening, lead=SPACE) for opening in openings))
         self.closing = Markups(Markup(tagged.closing, lead=lead))
         self.ends = Markups(*closings, Markup("", "".join(endings), lead), Markup("", tagged.opening, "\n"))
-        self.before_next = len(self.ends.options) - 1
+        self.bare_end, self.before_next = len(closings), len(closings) + 1
+        self.call_end = Markups(*(Markup(ending, lead=SPACE) for ending in endings))
+        self.tags = re.compile(
+            f"({re.escape(tagged.closing.strip())})|{re.escape(tagged.opening.partition('$key')[0].strip())}"
+        )
         self.passing = ToolArguments, ESCAPED | self.ends.first_characters
 
 
@@ -136,16 +145,32 @@ def _read_value(
         reader.release(ToolArguments)
         value = None  # whatever else comes goes out as it is, so that a broken value does not pass for a whole one
     sink = value.add if value else partial(reader.give, ToolArguments)
-    while (found := (yield from reader.find(markups.ends, sink))) and found[0] == markups.before_next:
-        following = markups.openings.options[0].fields.match(reader.text, reader.at)
-        if following and following["key"] in arguments.keys and following["key"] not in seen:
-            break
+    while (found := (yield from reader.find(markups.ends, sink))) and found[0] >= markups.bare_end:
+        if found[0] == markups.bare_end:
+            if not (yield from _is_closed_later(reader, markups)):
+                found = yield from reader.match(markups.ends)  # afresh, since the text has moved meanwhile
+                break
+        else:
+            following = markups.openings.options[0].fields.match(reader.text, reader.at)
+            if following and following["key"] in arguments.keys and following["key"] not in seen:
+                break
         sink(reader.take(reader.at + 1))
     if found := found or (yield from reader.match(markups.closing)):
         reader.drop(found[1])
         if value:
             value.close()
     return found is not None
+
+
+def _is_closed_later(reader: Reader, markups: _Markups) -> Reading[bool]:
+    """Whether a call's end that no closing tag precedes is text of the value, as in a program that reads calls."""
+    while not (tag := markups.tags.search(reader.text, reader.at)) and not reader.ended:
+        yield
+    return bool(tag[1]) if tag else reader.is_cut
+
+
+def _ends_within(reader: Reader, markups: Markups) -> bool:
+    return not reader.text[reader.at :].strip() or markups.whole_or_start.match(reader.text, reader.at) is not None
 
 
 _CONTAINER = Markups(Markup("{", lead=SPACE), Markup("[", lead=SPACE))

@@ -8,7 +8,7 @@ from msgspec import Struct
 from tailrace.ipc.generation import Grammar
 from tailrace.workers.chat.builder import ChatOptions, NamedTool, build_job
 from tailrace.workers.chat.conversation import Conversation, Json, ThinkingSwitch, function_tool
-from tailrace.workers.chat.turns import fit_to_template
+from tailrace.workers.chat.turns import fit_effort, fit_to_template
 from tailrace.workers.job import Call, Context, Job, Reply
 from tailrace.workers.protocols.anthropic.formatter import MessagesFormatter
 from tailrace.workers.protocols.anthropic.history import Block, Turn, as_messages
@@ -64,7 +64,7 @@ class MessagesRequest(SamplingFields, kw_only=True):
             raise ValueError("messages is empty")
         messages = as_messages(self.system, self.messages)
         is_prefill = bool(messages) and messages[-1].role == "assistant" and not messages[-1].tool_calls
-        return Conversation(
+        conversation = Conversation(
             messages=fit_to_template(messages, context),
             tools=[_as_function(tool) for tool in self.tools or ()],
             continue_final_message=is_prefill,
@@ -72,6 +72,7 @@ class MessagesRequest(SamplingFields, kw_only=True):
             reasoning_effort=self.output_config.effort if self.output_config else None,
             thinking=self.thinking,
         )
+        return fit_effort(conversation, context)
 
     def format_grammar(self) -> Grammar | None:
         """Anthropic guarantees the schema or refuses it, which is what OpenAI calls strict."""

@@ -30,6 +30,7 @@ class ResponsesFormatter(BlockFormatter):
         # A stream repeats these three times, and an agent's tools are tens of kilobytes.
         self._echoed = {name: msgspec.Raw(encode(value)) for name, value in echoed.items()}
         self._callees = callees
+        self._inputs: dict[int, CustomInput] = {}  # by block
         self._num_events = 0
         self._delta_frame = b""  # of the open item, with a place for the event's number and one for its text
 
@@ -41,7 +42,7 @@ class ResponsesFormatter(BlockFormatter):
         return self._event("created", response=response) + self._event("in_progress", response=response)
 
     def argument_filter(self, call: Block) -> CustomInput | None:
-        return CustomInput() if self._type(call) == "custom_tool_call" else None
+        return self._inputs.setdefault(call.index, CustomInput()) if self._type(call) == "custom_tool_call" else None
 
     def block_start(self, block: Block) -> bytes:
         kind, place = f"response.{_ITEMS[self._type(block)][1]}.delta".encode(), self._place(block)
@@ -116,10 +117,12 @@ class ResponsesFormatter(BlockFormatter):
         return place if block.kind == "call" else place | {"content_index": 0}
 
     def _status(self, block: Block) -> str:
-        """A call whose arguments are whole is complete, even if the limit came before its closing tag."""
-        if block.is_cut and not (self._type(block) == "function_call" and parse_object(block.text) is not None):
-            return "incomplete"
-        return "completed"
+        """A call is complete if its arguments are whole, whatever ended the output before its closing tag."""
+        if self._type(block) == "function_call":
+            is_whole = parse_object(block.text) is not None or not (block.is_cut or block.text.strip())
+        else:
+            is_whole = not block.is_cut and not (block.index in self._inputs and self._inputs[block.index].is_unclosed)
+        return "completed" if is_whole else "incomplete"
 
     def _item(self, block: Block, status: str) -> Json:
         kind = self._type(block)

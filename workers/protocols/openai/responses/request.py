@@ -8,7 +8,7 @@ from msgspec import Struct
 from tailrace.ipc.generation import Grammar, Sampling
 from tailrace.workers.chat.builder import ChatOptions, NamedTool, build_job
 from tailrace.workers.chat.conversation import Conversation, Json, ThinkingSwitch
-from tailrace.workers.chat.turns import fit_to_template
+from tailrace.workers.chat.turns import fit_effort, fit_to_template
 from tailrace.workers.job import Call, Context, Job, Reply
 from tailrace.workers.protocols.openai.fields import SamplingFields, model_name, refuse_chat_fields, thinking_budget
 from tailrace.workers.protocols.openai.responses.formatter import ResponsesFormatter
@@ -70,15 +70,18 @@ class ResponsesRequest(SamplingFields, kw_only=True):
             raise ValueError("input is empty")
         if isinstance(choice, _ToolChoice) and choice.type == "allowed_tools":
             allowed = {tool.joined_name for tool in choice.tools}
+            if unknown := allowed - toolbox.callees.keys():
+                raise ValueError(f"allowed_tools names {min(unknown)[:100]!r}, which is not among the tools")
             functions = [tool for tool in functions if tool["function"]["name"] in allowed]
         verbosity = {"verbosity": self.text.verbosity} if self.text and self.text.verbosity else {}
-        return Conversation(
+        conversation = Conversation(
             messages=fit_to_template(messages, context),
             tools=functions,
             continue_final_message=bool(items) and items[-1].is_unfinished_answer,
             chat_template_kwargs=verbosity | (self.chat_template_kwargs or {}),
             reasoning=self.reasoning,
         )
+        return fit_effort(conversation, context)
 
     def choice_of_tool(self) -> Literal["none", "auto", "required"] | NamedTool:
         choice = self.tool_choice or "auto"

@@ -97,6 +97,11 @@ class CustomInput:
         self._unread = ""
         self._has_opened = False
 
+    @property
+    def is_unclosed(self) -> bool:
+        """The text has begun, and no quote has ended it."""
+        return self._has_opened and '"' not in self._unread
+
     def feed(self, text: str) -> str:
         self._unread += text
         if not self._has_opened:
