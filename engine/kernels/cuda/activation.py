@@ -66,8 +66,8 @@ def activated(x, ACTIVATION: tl.constexpr):
 @triton.jit
 def gated(gate, up, ACTIVATION: tl.constexpr):
     if ACTIVATION.limit < float("inf"):
-        gate = tl.minimum(gate, ACTIVATION.limit)
-        up = tl.minimum(tl.maximum(up, -ACTIVATION.limit), ACTIVATION.limit)
+        gate = tl.minimum(gate, ACTIVATION.limit, tl.PropagateNan.ALL)
+        up = tl.minimum(tl.maximum(up, -ACTIVATION.limit, tl.PropagateNan.ALL), ACTIVATION.limit, tl.PropagateNan.ALL)
     if ACTIVATION.up_offset != 0:
         up += ACTIVATION.up_offset
     return activated(gate, ACTIVATION) * up

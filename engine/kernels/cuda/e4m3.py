@@ -29,7 +29,7 @@ def narrowed(values, pointers):
         normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (120 << 3)
         subnormal = (size + 16384.0).to(tl.int32, bitcast=True) & 15  # floats of that size are 2^-9 apart, as these are
         sign = values.to(tl.int32, bitcast=True) >> 24 & 0x80
-        result = (tl.where(size < 0.015625, subnormal, normal) | sign).to(tl.uint8)
+        result = tl.where(values != values, 0x7F, tl.where(size < 0.015625, subnormal, normal) | sign).to(tl.uint8)
     return result
 
 
@@ -43,6 +43,7 @@ def widened(stored, DTYPE: tl.constexpr):
     else:
         # With its sign and its other bits moved to where float16 has them, a code is 256 times too small.
         bits = stored.to(tl.int8, bitcast=True).to(tl.int16) << 7 & -0x4001
+        bits = tl.where(stored & 0x7F == 0x7F, 0x7E00, bits).to(tl.int16)  # NaN, which would otherwise be 480
         result = (bits.to(tl.float16, bitcast=True) * 256).to(DTYPE)
     return result
 

@@ -83,6 +83,15 @@ class Quantized:
         error = relative_error(backend.linear(moved(backend, x), matrix).float().cpu(), x @ weight.expand().T + bias)
         assert 0.01 < error < FP8_ERROR
 
+    def test_nan_survives_an_fp8_weight_and_an_fp8_cache(self, backend):
+        pretend_fp8(backend, False)
+        weight, x = KINDS["fp8"](16, 32), moved(backend, normal(2, 32))
+        weight.codes.view(torch.uint8)[3, 5] = 0xFF
+        assert backend.linear(x, backend.pack(weight)).isnan().all(0).nonzero().tolist() == [[3]]
+        sequences = Sequences(OnDevice(with_fp8_cache(backend)), attention_spec((0,), 16), [1])
+        sequences.qkv[0][0, -1] = torch.nan
+        assert sequences.step([1])[0].isnan().any()
+
     def test_scales_that_differ_within_a_block_do_not_go_to_the_library(self, backend):
         pretend_fp8(backend, True)
         assert backend.pack(KINDS["fp8 in blocks"](128, 512)).library_scales is None
