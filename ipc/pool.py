@@ -22,7 +22,7 @@ class Join(_Message):
 class Trial(Struct, frozen=True, array_like=True):
     """The request may have killed its last worker, so at first its plugins run while no other request's do."""
 
-    patience_seconds: float  # how long it keeps its turn without getting on
+    patience_seconds: float  # how long all the suspects together may take to come as far as before
     linger_seconds: float  # how long it keeps it after it has come as far as before
 
 

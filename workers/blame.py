@@ -57,13 +57,12 @@ class Blame:
 class Owner:
     """A request, as the one that answers for what its plugins do."""
 
-    __slots__ = ("blame", "ended_at", "is_awaiting", "num_events", "num_threads", "request_id")
+    __slots__ = ("blame", "ended_at", "is_awaiting", "num_threads", "request_id")
 
     def __init__(self, blame: Blame, request_id: int) -> None:
         self.blame = blame
         self.request_id = request_id
         self.num_threads = 0
-        self.num_events = 0  # it rises for as long as the request gets on
         self.is_awaiting = False  # what a plugin returned
         self.ended_at: float | None = None
 

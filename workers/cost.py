@@ -58,6 +58,11 @@ def num_certain_tokens(job: Job, max_model_len: int) -> int:
     return job.num_samples * sum(min(each, max_model_len - len(prompt.token_ids)) for prompt in job.prompts)
 
 
+def likely_size(call: Call) -> int:
+    """Of a body in JSON, before it is decoded. Commas in its strings make this too large, but seldom by much."""
+    return len(call.raw_body) + bytes(call.raw_body).count(b",") * _BYTES_PER_BODY_VALUE
+
+
 def decoded_size(call: Call) -> int:
     try:
         num_values, containers = 0, list[Any]([call.body])

@@ -213,7 +213,6 @@ class Response:
     def _send(self) -> None:
         """An event's output goes out whole or not at all, and the last one together with the end."""
         if self._owner is not None:
-            self._owner.num_events += 1
             self._outbox.beat()
         self._num_events += 1
         self._is_flowing = self._job.stream and self._num_events >= self._num_delivered

@@ -16,6 +16,7 @@ from tailrace.ipc.pool import Trial
 from tailrace.workers.blame import Owner
 
 _POLL_SECONDS = 0.002
+_LEAST_TURN_SECONDS = 0.02
 _QUIET_SECONDS = 1.0  # how long the first suspect waits for the calls that others have under way
 
 
@@ -25,6 +26,12 @@ class _Case:
     trial: Trial
     has_caught_up: bool = False
     turn: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def has_ended(self) -> bool:
+        return self.owner.ended_at is not None
+
+    def is_through(self) -> bool:
+        return self.has_ended() or (self.has_caught_up and not _is_busy(self.owner))
 
 
 class Trials:
@@ -58,33 +65,26 @@ class Trials:
 
     async def wait_for_turn(self, owner: Owner) -> None:
         """Returns once the request may call its plugins."""
-        if case := self._cases.get(owner):
+        if (case := self._cases.get(owner)) and not case.has_caught_up:
             await case.turn.wait()
             return
         while self.are_on:
             await self._are_over.wait()
 
     async def _hold(self) -> None:
+        """Each suspect may use half of the patience that is left, so the others' wait is bounded however many hang."""
         await _wait_until(lambda: not any(map(_is_busy, self._owners)), _QUIET_SECONDS)
+        used = 0.0
         while case := next(iter(self._cases.values()), None):
             self._note[ON_TRIAL] = case.owner.request_id
             case.turn.set()
-            await self._try(case)
+            began = time.monotonic()
+            await _wait_until(case.is_through, max((case.trial.patience_seconds - used) / 2, _LEAST_TURN_SECONDS))
+            used += time.monotonic() - began
+            await _wait_until(case.has_ended, case.trial.linger_seconds)
             del self._cases[case.owner]
         self._note[ON_TRIAL], self.are_on = NOBODY, False
         self._are_over.set()
-
-    async def _try(self, case: _Case) -> None:
-        """A suspect keeps its turn for as long as it gets on, but not while it hangs."""
-        owner, num_events = case.owner, None
-
-        def is_through() -> bool:
-            return owner.ended_at is not None or (case.has_caught_up and not _is_busy(owner))
-
-        while not is_through() and num_events != owner.num_events:
-            num_events = owner.num_events
-            await _wait_until(is_through, case.trial.patience_seconds)
-        await _wait_until(lambda: owner.ended_at is not None, case.trial.linger_seconds)
 
 
 def _is_busy(owner: Owner) -> bool:

@@ -18,7 +18,7 @@ from tailrace.ipc.event_log import Events, Submit
 from tailrace.ipc.pool import MAX_SHORT_BODY_BYTES, Assign, Cancel, Grant, ToWorker
 from tailrace.workers.account import DECODED_BODY, IMAGES, Account, reserve
 from tailrace.workers.blame import Blame, Owner
-from tailrace.workers.cost import Cost, cost_of, decoded_size, num_certain_tokens
+from tailrace.workers.cost import Cost, cost_of, decoded_size, likely_size, num_certain_tokens
 from tailrace.workers.job import Call, Context, Job, RefusalError, Reply
 from tailrace.workers.limits import check_job
 from tailrace.workers.outbox import Outbox
@@ -100,11 +100,14 @@ class Worker:
 
     async def _process_and_accept(self, request: _Open) -> None:
         owner = self._owner_of(request)
-        if request.account.enter(DECODED_BODY, decoded_size(request.call)):
-            await asyncio.wrap_future(request.account.claim())
+        request_id, decode = request.assign.request_id, partial(_decode_body, request)
+        try:
+            prepare_on_loop(decode)
+        except WrongPlace as wrong:
+            await self.preparer.run(decode, request_id, len(request.assign.body), wrong.place)
         await self._trials.wait_for_turn(owner)
         await owner.wait_for(owner.run(asyncio.create_task, self._process(request.call)))
-        if request.assign.request_id in self._open:  # a processor may have swallowed its cancellation
+        if request_id in self._open:  # a processor may have swallowed its cancellation
             self._accept(request)
 
     async def _process(self, call: Call) -> None:
@@ -141,10 +144,8 @@ class Worker:
 
     def _prepare(self, request: _Open) -> Prepared:
         call, account = request.call, request.account
-        if (num_bytes := len(call.raw_body)) > MAX_SHORT_BODY_BYTES:
-            require(Place.SLICED if num_bytes <= _MAX_SLICED_BODY_BYTES else Place.UNSLICED)
+        _decode_body(request)
         with account:
-            reserve(DECODED_BODY, decoded_size(call))
             job = find_handler(call.route)(call, self._context)
         if isinstance(job, Reply):
             return job
@@ -214,3 +215,12 @@ class Worker:
             self._trials.dismiss(request.owner)
             for clean in request.call.cleanups:
                 request.owner.run(clean)
+
+
+def _decode_body(request: _Open) -> None:
+    call = request.call
+    with request.account:
+        if (num_bytes := len(call.raw_body)) > MAX_SHORT_BODY_BYTES:
+            require(Place.SLICED if num_bytes <= _MAX_SLICED_BODY_BYTES else Place.UNSLICED)
+            reserve(DECODED_BODY, likely_size(call))
+        reserve(DECODED_BODY, decoded_size(call))

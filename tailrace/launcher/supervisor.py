@@ -144,8 +144,13 @@ class Supervisor:
         is_vacant = slots[0] in self._modules and slots[0] not in self._children  # hosts come and go meanwhile
         if is_vacant and not self.ended.done():
             self._num_restarts[slots[0][0]] += 1
-            for slot in slots:
-                self._start_child(slot)
+            try:
+                for slot in slots:
+                    self._start_child(slot)
+            except OSError as error:  # the machine is out of processes, memory or descriptors, perhaps only for now
+                for child in filter(None, (self._children.pop(slot, None) for slot in slots)):
+                    child.kill()
+                self._restart_later(slots, f"a {slots[0][0]} could not be started: {error}", skips_backoff=False)
             self._publish_roster()
 
     def _send_to(self, role: Role, message: Control) -> None:

@@ -104,6 +104,12 @@ def test_a_body_is_counted_before_a_processor_sees_it():
     assert rig.ask(COMPLETIONS, SMALL | {"other": [1000] * 2000}).error is None
 
 
+def test_a_long_body_is_counted_before_it_is_decoded(monkeypatch):
+    monkeypatch.setattr("tailrace.workers.job.read_body", None)
+    error = Rig(max_request_memory=MIB).ask(COMPLETIONS, SMALL | {"x": [0] * 20_000}).error
+    assert error.status == 400 and "the values in its body" in error.message
+
+
 def test_pixels_are_counted_before_they_are_decoded(monkeypatch):
     Image.new("RGB", (1, 1)).save(file := io.BytesIO(), "PNG")
     url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"

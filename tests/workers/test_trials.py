@@ -1,16 +1,18 @@
 """Whatever way a plugin kills its worker, its request ends with the second death, and its neighbours go on."""
 
 import asyncio
+import itertools
 import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
 from tailrace import Formatter, RequestProcessor
 from tailrace.ipc.blame import Suspects, suspects_in
 from tailrace.ipc.control import WorkerLost
-from tailrace.workers import blame
+from tailrace.workers import blame, trials
 from tailrace.workers.router import verdicts
 from tests.rig import Rig
 from tests.workers.protocols.cases import COMPLETIONS
@@ -209,3 +211,41 @@ def test_kills_from_outside_convict_nobody_who_only_waits(suspects):
         trials = verdicts.judge(WorkerLost("worker", suspects), records)
     assert not any(record.is_culprit for record in records.values())
     assert tuple(trials) == (suspects.in_threads if suspects else ())
+
+
+def test_suspects_that_are_slow_or_hang_share_one_allowance_of_time(monkeypatch):
+    """By the clock of the trials, which moves a step with each look at it."""
+
+    class Mine(Formatter):
+        name = "mine"
+
+        async def format(self, delta):
+            await (asyncio.Event().wait() if self.request.body.get("user") else asyncio.sleep(0))
+            return delta.text
+
+    clock = itertools.count(step=0.05)
+    monkeypatch.setattr(trials, "time", SimpleNamespace(monotonic=clock.__next__))
+    rig = Rig([[[300]] * LENGTH], plugins=[Mine])
+    hung = [rig.submit(COMPLETIONS, BODY | {"user": "hangs"}) for _ in range(8)]
+    rig.run(500)
+    rig.kill_worker(*rig.workers, has_crashed=True)
+    note = rig._notes[rig.add_worker()]
+    rig.run_until(lambda: suspects_in(note).on_trial)
+    assert rig.ask(COMPLETIONS, BODY).error is None and next(clock) < 10
+    for request_id in range(len(hung)):
+        rig.abort(request_id)
+    rig.settle()
+
+
+def test_a_death_in_a_trial_is_laid_on_whoever_was_running():
+    records = {1: verdicts.Record(), 2: verdicts.Record()}
+    verdicts.judge(WorkerLost("worker", Suspects(running=2, on_trial=1, in_threads=(1,)), True), records)
+    assert [record.num_kills for record in records.values()] == [0, 1]
+
+
+def test_a_request_that_gets_no_further_between_kills_that_name_nobody_is_tried():
+    records = {1: verdicts.Record(), 2: verdicts.Record()}
+    for num_delivered in (5, 9):
+        records[1].note_death(num_delivered), records[2].note_death(5)
+        tried = verdicts.judge(WorkerLost("worker", Suspects()), records)
+    assert list(tried) == [2]

@@ -15,7 +15,7 @@ from itertools import count
 from msgspec.structs import replace
 
 from tailrace.ipc import client, commands, control, pool
-from tailrace.ipc.budget import ALLOWANCE_BYTES, admission_limit, in_mib
+from tailrace.ipc.budget import ALLOWANCE_BYTES, admission_limit, in_mib, transit_limit
 from tailrace.ipc.client import End, Error, Head
 from tailrace.ipc.codec import Decoder, UndecodableError
 from tailrace.ipc.event_log import CommandForScheduler, Ledger
@@ -30,6 +30,7 @@ from tailrace.workers.router.verdicts import Record, judge
 log = logging.getLogger(__name__)
 _MAX_WRAPPING_BYTES = 16  # that msgpack puts around a gateway's body
 _MAX_HEADER_CHARACTERS = 2**17
+_STALLED_BEATS = 40  # a gateway that has read nothing for so long has been replaced already
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ class Router:
         self._budget = Budget(settings.request_memory_bytes)
         self._mailboxes: dict[bytes, Mailbox] = {}
         self._due: set[Mailbox] = set()
+        self._stalled: dict[Mailbox, int] = {}  # each with its number of beats since, the longest stalled first
         self._ledger = Ledger([], [])
         self._command_ids = count()
         self._askers: dict[int, tuple[bytes, int]] = {}  # by command: the client, and its own id for it
@@ -137,11 +139,22 @@ class Router:
             if not mailbox.num_unsent_bytes:
                 mailbox.post(client.Chunks())
                 self._due.add(mailbox)
+        excess = self._budget.num_unread - transit_limit(self._settings.request_memory_bytes)
+        for mailbox, num_beats in list(self._stalled.items()):
+            self._stalled[mailbox] += 1
+            if excess > 0 and num_beats >= _STALLED_BEATS:
+                log.warning("a client has stalled: %d bytes for it are dropped", mailbox.num_unsent_bytes)
+                excess -= mailbox.num_unsent_bytes
+                for request_id in list(mailbox.request_ids.values()):
+                    self._close(request_id, Error(408, "the client left its responses unread"))
+                self._forget(mailbox)
 
     def flush(self) -> None:
         due, self._due = self._due, set()
         for mailbox in due:
             self._deliver(mailbox)
+        if self._stalled or self._budget.num_unread:
+            self._budget.num_unread = sum(mailbox.num_unsent_bytes for mailbox in self._stalled)
         self._send_ledger()
         if self._is_draining and not self._open and not self._due:
             self._wires.to_launcher(control.Drained())
@@ -234,6 +247,8 @@ class Router:
 
     def _move_requests(self, lost: control.WorkerLost) -> None:
         assigns = self._pool.lose(lost.name.encode())
+        for assign in assigns:
+            self._open[assign.request_id].record.note_death(assign.num_delivered)
         trials = judge(lost, {assign.request_id: self._open[assign.request_id].record for assign in assigns})
         for assign in sorted(assigns, key=lambda assign: assign.request_id not in trials):  # the others must wait
             if self._open[assign.request_id].record.is_culprit:
@@ -264,9 +279,16 @@ class Router:
             log.warning("a client sends but does not read: %d bytes for it are dropped", mailbox.num_unsent_bytes)
         if outcome is Sent.FULL and not is_flooding:
             self._due.add(mailbox)
+            self._stalled.setdefault(mailbox, 0)
         elif not mailbox.request_ids:
-            self._due.discard(mailbox)
-            del self._mailboxes[mailbox.peer]
+            self._forget(mailbox)
+        else:
+            self._stalled.pop(mailbox, None)
+
+    def _forget(self, mailbox: Mailbox) -> None:
+        self._due.discard(mailbox)
+        self._stalled.pop(mailbox, None)
+        del self._mailboxes[mailbox.peer]
 
     def _send_ledger(self) -> None:
         if self._ledger.admitted or self._ledger.released:

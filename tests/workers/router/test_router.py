@@ -71,6 +71,21 @@ def test_a_malformed_request_is_ended_if_it_has_an_id_of_its_own(change, ends):
     )
 
 
+def test_responses_that_stalled_clients_leave_unread_are_counted_and_the_oldest_are_dropped():
+    lone = LoneRouter(max_request_memory=2**20)
+    for number in range(1, 9):
+        lone.request(peer := b"%d" % number)
+        lone.outcomes[peer] = Sent.FULL
+        lone.output(number, b"x" * 100_000)
+    lone.request(b"large", body=b"x" * 100_000), lone.request(b"small")
+    assert (lone.statuses(b"large"), lone.statuses(b"small")) == ([429], [])
+    for _ in range(41):
+        lone.router.beat(), lone.router.flush()
+    assert [mailbox.peer for mailbox in lone.router._stalled] == [b"7", b"8"] and len(lone.router._open) == 3
+    lone.request(b"later", body=b"x" * 100_000)
+    assert lone.statuses(b"later") == []
+
+
 def test_a_full_queue_answers_429_and_evicts_nobody():
     lone = LoneRouter(max_num_seqs=1, max_queued_requests=1)
     for request_id in range(3):
