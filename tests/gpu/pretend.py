@@ -67,7 +67,7 @@ class RecurrentKernels(PlainRecurrent):
 class Kernels(PlainBackend):
     name, is_capturable = "cuda", True
 
-    def __init__(self, device, dtype, is_batch_invariant):
+    def __init__(self, device, dtype, is_batch_invariant, to_fp8):
         super().__init__(device, dtype)
         self.recurrent = RecurrentKernels()
 

@@ -27,6 +27,9 @@ class Gemma3(OneTile):
     def fit(self, width: int, height: int) -> tuple[int, int]:
         return self._side, self._side
 
+    def count_pixels(self, width: int, height: int) -> int:
+        return int(self._side**2)
+
     def count_embeddings(self, tiles: int, height: int, width: int) -> int:
         if (width, height) != (self._side, self._side):
             raise ValueError(f"an image has {width} x {height} pixels, but the tower takes {self._side} a side")
