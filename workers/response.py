@@ -75,6 +75,16 @@ class Response:
         try:
             if type(event) is Tokens:
                 self._num_tokens_left -= len(event.token_ids)
+                if self._is_flowing and self._is_light and self._task is None and self._num_tokens_left >= 0:
+                    written = self._transcript.advance(event)
+                    if (
+                        type(written) is bytes and not self._transcript.is_complete
+                    ):  # the usual case, with no more calls
+                        self._num_events += 1
+                        self._outbox.data(self._id, self._num_events, written)
+                    else:
+                        self._write(written)
+                    return
             elif type(event) is PackedEvents:
                 self._num_tokens_left -= event.num_tokens
                 self._fall_behind()
@@ -103,10 +113,11 @@ class Response:
         self._num_tokens_left = self._num_covered - num_tokens
 
     def _format(self, event: Event) -> None:
-        transcript = self._transcript
-        written = transcript.advance(event) if type(event) is Tokens else self._read(event)
-        if (type(written) is bytes or written is None) and self._is_flowing and not transcript.is_complete:
-            self._num_events += 1  # the usual case
+        self._write(self._transcript.advance(event) if type(event) is Tokens else self._read(event))
+
+    def _write(self, written: object) -> None:
+        if (type(written) is bytes or written is None) and self._is_flowing and not self._transcript.is_complete:
+            self._num_events += 1
             self._outbox.data(self._id, self._num_events, written or b"")
             return
         results = self._results_from(written)

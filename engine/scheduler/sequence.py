@@ -15,7 +15,8 @@ from tailrace.ipc.plans import NewSequence
 from tailrace.ipc.token_ids import pack
 
 _NEVER = 1 << 31  # more tokens than any sequence has
-_EVENTS_PER_PACK = 256
+# An event takes some 200 bytes as objects, and up to 9 KB with logprobs. Most responses end before their first pack.
+_EVENTS_PER_PACK, _EVENTS_PER_PACK_WITH_LOGPROBS = 1024, 64
 
 
 class State(Enum):
@@ -45,6 +46,7 @@ class Request:
     packed: list[PackedEvents] = field(default_factory=list)  # the older part of its log, at a tenth of the size
     events: list[Event] = field(default_factory=list)  # the rest
     num_packed: int = 0  # events
+    events_per_pack: int = field(init=False)
     sequences: list["Sequence"] = field(default_factory=list)
     grammar_command: int | None = None  # the id of its `CompileGrammar`, while that stands
     num_crashes: int = 0  # of ranks that were running it, without its getting any further
@@ -59,6 +61,10 @@ class Request:
     def is_finished(self) -> bool:
         return all(sequence.state is State.FINISHED for sequence in self.sequences)
 
+    def __post_init__(self) -> None:
+        has_logprobs = self.submit.sampling.logprobs is not None
+        self.events_per_pack = _EVENTS_PER_PACK_WITH_LOGPROBS if has_logprobs else _EVENTS_PER_PACK
+
     @property
     def log(self) -> list[Event]:
         return [*self.packed, *self.events]
@@ -69,7 +75,7 @@ class Request:
 
     def append(self, event: Event) -> None:
         """The event may still be filled in, until the next is appended or the step ends."""
-        if len(self.events) >= _EVENTS_PER_PACK:
+        if len(self.events) >= self.events_per_pack:
             self.pack()
         self.events.append(event)
         self.unsent.append(event)
@@ -144,7 +150,11 @@ class Sequence:
         self.output_ids += event.token_ids
         self.num_tokens += len(event.token_ids)
         self.num_cached = self.num_tokens - 1
-        self.request.append(event)
+        request = self.request  # `Request.append`, written out since it runs for every token
+        if len(request.events) >= request.events_per_pack:
+            request.pack()
+        request.events.append(event)
+        request.unsent.append(event)
         return event
 
     def _cut(self, event: Tokens) -> None:
