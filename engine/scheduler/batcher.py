@@ -211,6 +211,8 @@ class Batcher:
                 break
             self.waiting.charge(sequence)
             num_started_tokens += sequence.num_tokens
+            if num_started_tokens >= _MAX_STARTED_TOKENS_PER_STEP:  # its other choices would fill the next step too
+                self.waiting.end_turn(sequence.request)
             assert sequence.id is not None and sequence.allocation is not None
             end = sequence.chunk_end(min(sequence.num_tokens, sequence.num_cached + budget))
             sequence.num_in_flight = end - sequence.num_cached

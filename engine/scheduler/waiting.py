@@ -56,9 +56,13 @@ class WaitingQueue:
             sequence = next(iter(self._requests[request]))
             if request.num_turn_tokens < TOKENS_PER_TURN or not sequence.leads:
                 return sequence
-            request.num_turn_tokens = 0
-            self._requests.move_to_end(request)
+            self.end_turn(request)
         return None
+
+    def end_turn(self, request: Request) -> None:
+        request.num_turn_tokens = 0
+        if request in self._requests:
+            self._requests.move_to_end(request)
 
     def charge(self, started: Sequence) -> None:
         started.request.num_turn_tokens += _TOKENS_PER_START + started.num_tokens - started.num_cached

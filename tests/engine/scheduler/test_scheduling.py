@@ -185,3 +185,13 @@ def test_a_long_log_is_packed_and_is_read_whole_by_the_next_worker():
     rig.add_worker()
     rig.settle()
     assert records(answer)[1:] == records(toy().ask("generate", long))[1:]
+
+
+def test_choices_that_take_many_steps_to_start_keep_no_later_request_waiting(monkeypatch):
+    monkeypatch.setattr("tailrace.engine.scheduler.batcher._MAX_STARTED_TOKENS_PER_STEP", 1000)
+    rig = Rig([[[300]]])
+    large = rig.submit("generate", {"prompt": [300] * 1000, "n": 200, "max_tokens": 1})
+    rig.run_until(lambda: rig.scheduler.totals.generated_tokens > 1)
+    rig.ask("generate", {"prompt": [300], "max_tokens": 1})
+    assert rig.scheduler.totals.generated_tokens < 50 and not large.ends
+    rig.settle()
