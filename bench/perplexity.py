@@ -62,12 +62,12 @@ def main() -> None:
 
     reference = logprobs(folder, select_backend("plain", dtype="float32"), windows)
     exact = float((-reference.mean()).exp())
-    print(f"{len(reference)} tokens\n{'float32':16}perplexity {exact:.3f}")
+    print(f"{len(reference)} tokens\n{'float32':18}perplexity {exact:.3f}")
     for name, settings in SETTINGS.items():
         scores = logprobs(folder, select_backend("cpu", **settings), windows)
         loss = reference - scores
         print(
-            f"{name:16}perplexity {(-scores.mean()).exp():.3f}",
+            f"{name:18}perplexity {(-scores.mean()).exp():.3f}",
             f"({loss.mean().expm1():+.2%} ± {loss.std() / len(loss) ** 0.5:.2%}),",
             f"mean logprob error {loss.abs().mean():.4f}",
             flush=True,
@@ -75,7 +75,7 @@ def main() -> None:
     for weights in options.llama_cpp:
         found = llama_server.perplexity(options.model, weights, text, WINDOW, len(windows))
         megabytes = llama_server.gguf(options.model, weights).stat().st_size / 1e6
-        print(f"{'llama.cpp ' + weights:16}perplexity {found:.3f} ({found / exact - 1:+.2%}), {megabytes:,.0f} MB")
+        print(f"{'llama.cpp ' + weights:18}perplexity {found:.3f} ({found / exact - 1:+.2%}), {megabytes:,.0f} MB")
 
 
 if __name__ == "__main__":
