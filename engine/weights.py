@@ -37,7 +37,7 @@ class Checkpoint(Weights):
     def __init__(self, folder: Path) -> None:
         self._files: dict[str, Path] = {}
         for path in weight_files(folder):
-            with _opened(path) as file:
+            with open_safetensors(path) as file:
                 self._files |= dict.fromkeys(file.keys(), path)
         self.names, self.unread = self._files.keys(), set(self._files)
 
@@ -45,7 +45,7 @@ class Checkpoint(Weights):
         if name not in self._files:
             return super().view(name)
         # One mapping for each tensor: a lasting one would keep every page that we touched resident.
-        with _opened(self._files[name]) as file:
+        with open_safetensors(self._files[name]) as file:
             tensor: Tensor = file.get_tensor(name)
         return tensor
 
@@ -90,7 +90,7 @@ class RandomWeights(Weights):
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def open_safetensors(path: Path) -> Iterator[Any]:
     try:
         with safe_open(path, "pt") as file:
             yield file

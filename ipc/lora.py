@@ -1,23 +1,25 @@
 """What several processes must say alike about the names of LoRA adapters."""
 
 import json
+from pathlib import Path
 
 # Clients send these as `model` when they were given none. The second is huggingface_hub's.
 PLACEHOLDER_MODELS = ("default", "dummy")
-_MAX_NAME_LENGTH = 256
+ADAPTER_FIELDS = ("adapters", "adapter", "adapter_id")  # LMI's two and TGI's, in a body or among its `parameters`
+MAX_NAME_LENGTH = 256
 
 
 def name_problem(name: str, model_names: list[str]) -> str | None:
     """Why an adapter cannot have this name."""
-    if not 0 < len(name) <= _MAX_NAME_LENGTH or not name.isprintable():
-        return f"a LoRA adapter's name must have 1 to {_MAX_NAME_LENGTH} printable characters"
+    if not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable():
+        return f"a LoRA adapter's name must have 1 to {MAX_NAME_LENGTH} printable characters"
     if name in model_names or name in PLACEHOLDER_MODELS:
         return f"a LoRA adapter cannot be named {name!r}, which stands for the base model"
     return None
 
 
 def not_loaded(name: str) -> str:
-    return f"the model or LoRA adapter {name[:_MAX_NAME_LENGTH]!r} does not exist; /v1/models lists those that do"
+    return f"the model or LoRA adapter {name[:MAX_NAME_LENGTH]!r} does not exist; /v1/models lists those that do"
 
 
 def read_lora_modules(words: list[str]) -> dict[str, str]:
@@ -31,6 +33,12 @@ def read_lora_modules(words: list[str]) -> dict[str, str]:
             raise ValueError(f"--lora-modules gives the name {name!r} twice")
         paths[name] = path
     return paths
+
+
+def adapters_beside(folder: str | Path) -> dict[str, str]:
+    """LMI loads each folder of `adapters/` under that folder's name."""
+    found = sorted(Path(folder, "adapters").glob("[!.]*/"))
+    return {path.name: str(path.resolve()) for path in found}
 
 
 def _from_json(word: str) -> tuple[object, object]:

@@ -5,13 +5,19 @@ from typing import Literal
 
 from tailrace.ipc.api_errors import ANTHROPIC_ERRORS, OPENAI_ERRORS, RESPONSES_ERRORS, ErrorShape
 
+_ADAPTER_HEADERS = ("x-amzn-sagemaker-adapter-identifier", "x-amzn-sagemaker-custom-attributes")
+
 
 @dataclass(frozen=True)
 class Route:
     method: Literal["GET", "POST"] | None  # None: it is not served over HTTP
     handler: str  # "module:function" under workers/protocols/. A worker imports it when it is first asked for.
     errors: ErrorShape = OPENAI_ERRORS
-    headers: tuple[str, ...] = ("content-type", "x-request-id")  # the HTTP headers that reach the handler
+    headers: tuple[str, ...] = (
+        "content-type",
+        "x-request-id",
+        *_ADAPTER_HEADERS,
+    )  # the HTTP headers that reach the handler
 
 
 ROUTES = {

@@ -89,6 +89,22 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         Literal["auto", "vllm"], About("model", "sampling defaults: the model's (auto) or neutral ones (vllm)")
     ] = "auto"
 
+    enable_lora: Annotated[bool, About("adapters", "serve LoRA adapters beside the base model")] = False
+    lora_modules: Annotated[
+        list[str], About("adapters", "NAME=PATH of an adapter to load at launch", hosts="first", takes_many_words=True)
+    ] = []
+    max_loras: Annotated[int, Meta(ge=1, le=256), About("adapters", "adapters in one step; others take turns")] = 4
+    max_lora_rank: Annotated[int, Meta(ge=1, le=1024), About("adapters", "the largest rank of an adapter")] = 16
+    allow_runtime_lora_updating: Annotated[
+        bool,
+        About(
+            "adapters",
+            "let HTTP clients load and unload adapters (default: VLLM_ALLOW_RUNTIME_LORA_UPDATING, or off)",
+            Scope.SERVE,
+            hosts="first",
+        ),
+    ] = False
+
     device: Annotated[Literal["auto", "cpu", "cuda"], About("compute", "where the ranks run")] = "auto"
     backend: Annotated[Literal["auto", "plain", "cpu", "cuda"], About("compute", "kernels; plain is torch")] = "auto"
     tensor_parallel_size: Annotated[
@@ -386,6 +402,8 @@ def check(settings: Settings) -> None:
         )
     if settings.one_shot_all_reduce and (settings.nnodes or 1) > 1:
         raise ValueError("--one-shot-all-reduce reads the other GPUs' memory, so needs them all on one host")
+    if settings.lora_modules and not settings.enable_lora:
+        raise ValueError("--lora-modules needs --enable-lora")
     if settings.replay_step_ms and not settings.replay:
         raise ValueError("--replay-step-ms needs --replay")
     if settings.plaintext_endpoint and not (settings.endpoint or "").startswith("tcp://"):

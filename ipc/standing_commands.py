@@ -46,6 +46,10 @@ class StandingCommands(Generic[C, P]):
         self._standing.pop(command_id, None)
         self._send_to_all(replace(undo, id=next(self._ids)))
 
+    def retire(self, command_id: int) -> None:
+        """Its effect has come to outlive the processes by itself, so later ones do not get it."""
+        del self._standing[command_id]
+
     def reopen(self, command_id: int) -> None:
         """Call `on_done` again, when the processes that catch up from now on have answered."""
         self._standing[command_id].is_open = True

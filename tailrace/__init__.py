@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from tailrace.api.client import Client as Client
     from tailrace.api.llm import LLM as LLM
     from tailrace.api.llm_arguments import KvCacheConfig as KvCacheConfig
+    from tailrace.api.lora import LoRARequest as LoRARequest
     from tailrace.api.request_output import RequestOutput as RequestOutput
     from tailrace.api.sampling import GuidedDecodingParams as GuidedDecodingParams
     from tailrace.api.sampling import SamplingParams as SamplingParams
@@ -46,6 +47,7 @@ _NAMES = {
     "api.client": "Client",
     "api.llm": "LLM",
     "api.llm_arguments": "KvCacheConfig",
+    "api.lora": "LoRARequest",
     "api.request_output": "RequestOutput",
     "api.sampling": "GuidedDecodingParams SamplingParams",
     "errors": "BadRequestError EngineError RequestError",

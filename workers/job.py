@@ -48,6 +48,14 @@ class Context:
     plugins: Plugins
 
     @cached_property
+    def adapters(self) -> dict[str, str]:
+        """The folders of the LoRA adapters that are loaded, by name, as of the router's latest word."""
+        return self.model.adapters
+
+    def note_adapters(self, folders: dict[str, str]) -> None:
+        vars(self)["adapters"] = folders  # a new dict, since a handler on a thread may be reading the old one
+
+    @cached_property
     def piece_cache(self) -> PieceCache:
         return PieceCache(self.settings.max_tokenizer_cache_bytes)
 
@@ -143,6 +151,7 @@ class Job(JobOptions):
     prompts: list[Prompt]
     prompt_texts: list[str | None]
     kept_special_tokens: tuple[str, ...] = ()  # a parser's markers, which `skip_special_tokens` must not remove
+    adapter: str | None = None  # a LoRA adapter's name
     is_kv_producer: bool = False  # as in `Submit`
     kv_producer: str | None = None
     # Given a choice's index, a function that takes reasoning and tool calls out of each of its deltas, in place.

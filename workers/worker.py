@@ -15,12 +15,13 @@ from msgspec.structs import replace
 from tailrace.ipc.blame import LOOP, NOBODY
 from tailrace.ipc.client import Error
 from tailrace.ipc.event_log import Events, Submit
-from tailrace.ipc.pool import MAX_SHORT_BODY_BYTES, Assign, Cancel, Grant, ToWorker
+from tailrace.ipc.pool import MAX_SHORT_BODY_BYTES, Adapters, Assign, Cancel, Grant, ToWorker
 from tailrace.workers.account import DECODED_BODY, IMAGES, Account, reserve
 from tailrace.workers.blame import Blame, Owner
 from tailrace.workers.cost import Cost, cost_of, decoded_size, likely_size, num_certain_tokens
 from tailrace.workers.job import Call, Context, Job, RefusalError, Reply
 from tailrace.workers.limits import check_job
+from tailrace.workers.lora import choose_adapter
 from tailrace.workers.outbox import Outbox
 from tailrace.workers.preparing import Place, Preparer, WrongPlace, prepare_on_loop, require
 from tailrace.workers.response import Response, Shared, describe
@@ -72,6 +73,8 @@ class Worker:
         elif isinstance(message, Grant):
             if request := self._open.get(message.request_id):
                 request.account.on_grant(message.num_bytes)
+        elif isinstance(message, Adapters):
+            self._context.note_adapters(message.folders)
         elif isinstance(message, Assign):
             account = Account(message, self._context.settings.request_memory_bytes, self._outbox.claim)
             request = self._open[message.request_id] = _Open(message, Call(message), account)
@@ -151,6 +154,7 @@ class Worker:
             return job
         for adapt in call.adapters:
             adapt(job)
+        choose_adapter(job, call, self._context)
         try:
             check_job(job, self._context.model)
             cost = cost_of(job)
@@ -185,7 +189,7 @@ class Worker:
         if sampling.logprobs != job.num_top_logprobs:
             sampling = replace(sampling, logprobs=job.num_top_logprobs)
         submit = Submit(request_id, assign.epoch, job.prompts, job.num_samples, sampling, job.cache_salt)
-        submit.is_kv_producer, submit.kv_producer = job.is_kv_producer, job.kv_producer
+        submit.is_kv_producer, submit.kv_producer, submit.adapter = job.is_kv_producer, job.kv_producer, job.adapter
         outbox.to_scheduler(submit)
         if cost.images:  # only the ranks need the pixels
             job.prompts = [replace(prompt, images=[]) for prompt in job.prompts]

@@ -20,6 +20,7 @@ Graph = tuple[InputBuffers, Pass]
 _DECODE_SIZES = (1, 2, 4, 8, *range(16, 128, 16), *range(128, 513, 32))
 # For drafts and prompts. A longer step keeps the GPU busy for longer than Python takes to launch its kernels.
 _MIXED_SIZES = (4, 8, 16, 32, 64, 128, 192, 256, 384, 512, 640, 768, 1024, 1280, 1536, 2048)
+MAX_GRAPH_TOKENS = _MIXED_SIZES[-1]
 
 
 class CudaGraphs:

@@ -15,6 +15,8 @@ from torch import Tensor
 from tailrace.engine.executor.device_copy import Fence, download
 from tailrace.engine.executor.images import ImageEmbeddings
 from tailrace.engine.executor.input_batch import Rows, RowStates, SequenceListener
+from tailrace.engine.executor.lora.active import ActiveAdapters
+from tailrace.engine.executor.lora.store import AdapterStore
 from tailrace.engine.executor.model_runner import ModelRunner
 from tailrace.engine.executor.mrope_positions import MropePositions
 from tailrace.engine.executor.prompt_logprobs import PromptLogprobs
@@ -26,9 +28,15 @@ from tailrace.ipc.plans import Plan, StepResult
 
 
 class Executor:
-    """Runs plans on one rank. Only rank 0 has a sampler and drafters. Call it under `torch.inference_mode`."""
+    """Runs plans on one rank. Only rank 0 has a sampler, drafters and adapters. Call it in inference mode."""
 
-    def __init__(self, runner: ModelRunner, sampler: Sampler | None = None, drafters: Iterable[Drafter] = ()) -> None:
+    def __init__(
+        self,
+        runner: ModelRunner,
+        sampler: Sampler | None = None,
+        drafters: Iterable[Drafter] = (),
+        adapters: AdapterStore | None = None,
+    ) -> None:
         self._runner, self._batch, self._sampler, self._drafters = runner, runner.batch, sampler, list(drafters)
         self._images, self._prompt_logprobs = ImageEmbeddings(runner.model), PromptLogprobs(runner)
         self._listeners: list[SequenceListener] = [self._images, self._prompt_logprobs, *self._drafters]
@@ -36,6 +44,9 @@ class Executor:
         if (tower := runner.model.tower) and tower.mrope:
             self._mrope = MropePositions(tower.mrope, runner.batch.num_slots, runner.device)
             self._listeners.append(self._mrope)
+        self._adapters = ActiveAdapters(runner.model, runner.batch, adapters) if runner.model.lora else None
+        if self._adapters:
+            self._listeners.append(self._adapters)
         if sampler:
             self._listeners.append(sampler)
         self._last_drawn: Tensor | None = None  # the last step's tokens on the device, until the host has seen them
@@ -53,6 +64,8 @@ class Executor:
             rows.states = RowStates(np.array(plan.state_sources), np.array(plan.state_targets).T)
         add_drafts(rows, plan.num_drafts, self._drafters, self._runner.group, self._runner.device)
         hidden = self._forward(step, rows)
+        if self._adapters:
+            step.errors |= self._adapters.errors(rows)
         step.prompt_logprobs = self._prompt_logprobs.compute(rows, hidden)
         if rows.is_plain_decode:
             step.logits = self._runner.logits(hidden)

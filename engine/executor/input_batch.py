@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from tailrace.engine.executor.block_table import BlockTable, ragged_range
 from tailrace.engine.executor.device_copy import Indices
+from tailrace.engine.kernels.lora import NO_ADAPTER
 from tailrace.engine.kernels.memory import zeros
 from tailrace.ipc.plans import NewSequence, blocks_for
 
@@ -38,6 +39,7 @@ class InputBatch:
         self.num_starting_tokens = np.zeros(num_slots, np.int64)  # also counts the output from before a preemption
         self.num_cached_tokens = np.zeros(num_slots, np.int64)  # counting the steps in flight, but not their drafts
         self.max_lengths = np.zeros(num_slots, np.int64)
+        self.adapter_slots = np.full(num_slots, NO_ADAPTER, np.int32)  # `ActiveAdapters` keeps them
         self.block_table = BlockTable(num_slots, blocks_for(max_model_len), num_groups)
         self.slot_of: dict[int, int] = {}  # by sequence id
         self._free_slots = list(reversed(range(num_slots)))

@@ -2,7 +2,9 @@
 
 from dataclasses import replace
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -30,6 +32,7 @@ class ModelRunner:
         self._table = DeviceBlockTable(batch.block_table, self.layout.views, batch.num_slots, self.device)
         self._eager = self._new_buffers(1, 1)
         self._graphs: CudaGraphs | None = None
+        self._adapter_slots = np.zeros(0, np.int32)  # of each token of the last pass
 
     def capture_graphs(self, recorder: Recorder, max_tokens: int) -> None:
         """From now on, all but the longest steps replay a recorded pass. None has more than `max_tokens` tokens."""
@@ -57,7 +60,12 @@ class ModelRunner:
         return self._eager.token_ids, self._eager.paged_batch(1 if rows.is_plain_decode else int(rows.lengths.max()))
 
     def logits(self, hidden: Tensor, indices: Indices | None = None) -> Tensor:
-        """`[indices, vocabulary]` on rank 0; `indices` ascend. Other ranks take part, and get only their columns."""
+        """`[indices, vocabulary]` on rank 0. Other ranks take part, and get only their columns.
+
+        `hidden` is the last pass's, from its first token on, and `indices` ascend.
+        """
+        if self.model.lora:
+            self._select_adapters(self._adapter_slots if indices is None else self._adapter_slots[indices])
         if indices is not None and len(indices) < hidden.shape[0]:
             hidden = hidden.index_select(0, upload(indices, self.device))
         ours = self.model.logits(hidden)
@@ -78,9 +86,16 @@ class ModelRunner:
             slots, positions = rows.tokens()
             rows = replace(rows, rotary_rows=positions + short * (self.batch.num_starting_tokens[slots] > short))
         buffers.load(rows, self.max_token_id)
+        if self.model.lora:
+            self._adapter_slots = self.batch.adapter_slots[rows.slots].repeat(rows.lengths)
+            self._select_adapters(self._adapter_slots)
         if last_drawn is not None:
             targets, sources = upload(self.batch.awaited_tokens(rows), self.device)
             buffers.token_ids.index_copy_(0, targets, last_drawn.index_select(0, sources).int())
+
+    def _select_adapters(self, slots: NDArray[np.int32]) -> None:
+        assert self.model.lora is not None
+        self.model.lora.token_slots[: len(slots)] = upload(slots, self.device)
 
     def _run(self, token_ids: Tensor, paged: PagedBatch) -> Tensor:
         return self.model.forward(self.model.embed(token_ids), paged, self.caches)

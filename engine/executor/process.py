@@ -2,9 +2,11 @@
 
 import gc
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
+from tailrace.engine.executor.background import BackgroundJobs
 from tailrace.engine.executor.kv_transfer import KvTransferWorker
 from tailrace.engine.executor.pipeline import Pipeline
 from tailrace.engine.executor.startup import Rank, load_rank
@@ -13,17 +15,19 @@ from tailrace.engine.rank_core import RankCore
 from tailrace.ipc import kv_transfer
 from tailrace.ipc.child import Launcher
 from tailrace.ipc.control import Progress, Start
-from tailrace.ipc.plans import CompileGrammar, Plan, ToRank
+from tailrace.ipc.plans import CompileGrammar, Plan, ReadAdapter, ToRank
 from tailrace.ipc.sockets import Link, Waiter
 
 
 class ModelRank(RankCore):
-    """Steps run on the device and grammars compile on threads, so their results are sent later, by `poll`."""
+    """Steps run on the device and grammars and adapters are read on threads, so `poll` sends their results later."""
 
     def __init__(self, rank: Rank, incarnation: int, index: int, send: Callable[[object], object]) -> None:
         super().__init__(incarnation, index, send)
         self.pipeline = Pipeline(rank.executor, self.report)
         self.compiler = Compiler(rank.constraints)
+        self.adapter_reads = BackgroundJobs("adapter", 1)  # by command; one thread, so that they end in order
+        self._adapters = rank.adapters
         self._kv_transfer = KvTransferWorker(rank.runner, incarnation, send)
         self._compiling: dict[int, int] = {}  # the command's id, by request
 
@@ -38,6 +42,14 @@ class ModelRank(RankCore):
         else:
             self._compiling[command.request_id] = command.id
 
+    def read_adapter(self, command: ReadAdapter) -> None:
+        if self._adapters is None:
+            self.answer(command.id)
+        elif command.folder is None:
+            self.adapter_reads.submit(command.id, partial(self._adapters.remove, command.adapter_id))
+        else:
+            self.adapter_reads.submit(command.id, partial(self._adapters.add, command.adapter_id, command.folder))
+
     def transfer_kv(self, message: kv_transfer.ToRank) -> None:
         self._kv_transfer.accept(message)
 
@@ -45,6 +57,8 @@ class ModelRank(RankCore):
         self.pipeline.poll()
         for request_id, error in self.compiler.finished():
             self.answer(self._compiling.pop(request_id), error)
+        for command_id, _, error in self.adapter_reads.finished():
+            self.answer(command_id, error)
 
 
 @torch.inference_mode()
@@ -58,7 +72,7 @@ def run_rank(start: Start, launcher: Launcher) -> None:
     core.greet(rank.capacity)
     launcher.ready()
 
-    waiter = Waiter(link, core.compiler)
+    waiter = Waiter(link, core.compiler, core.adapter_reads)
     while True:
         waiter.wait(None if core.pipeline.is_idle else 0)
         for message in link.receive():

@@ -32,17 +32,17 @@ class PromptLogprobs:
         for row, slot in rows.among(self._num_top):
             prompt = rows.batch.token_ids[slot, : rows.batch.num_prompt_tokens[slot]]
             if len(following := prompt[rows.starts[row] + 1 :][: rows.lengths[row]].astype(np.int64)):
-                logprobs[row] = self._of_tokens(hidden[rows.query_starts[row] :], following, self._num_top[slot])
+                logprobs[row] = self._of_tokens(hidden, rows.query_starts[row], following, self._num_top[slot])
             else:
                 self.end(slot)
         return logprobs
 
-    def _of_tokens(self, hidden: Tensor, token_ids: Indices, num_top: int) -> list[Logprobs]:
+    def _of_tokens(self, hidden: Tensor, first: int, token_ids: Indices, num_top: int) -> list[Logprobs]:
         runner, parts = self._runner, []
         stride = max(1, _LOGITS_AT_ONCE // runner.model.vocab_size)
         for start in range(0, len(token_ids), stride):
             chosen = upload(token_ids[start : start + stride], runner.device)
-            logits = runner.logits(hidden[start : start + len(chosen)])
+            logits = runner.logits(hidden, first + start + np.arange(len(chosen)))
             if runner.group.rank == 0:
                 parts.append(Logprobs(runner.backend.log_softmax(logits), chosen, num_top))
         return parts

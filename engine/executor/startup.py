@@ -9,10 +9,11 @@ from tailrace.engine.distributed.group import RankGroup, SingleRank
 from tailrace.engine.distributed.process_groups import Rendezvous
 from tailrace.engine.executor import capacity as sizes
 from tailrace.engine.executor.cache_sizing import agree_on_groups, size_cache
-from tailrace.engine.executor.cuda_graphs import GraphRecorder
+from tailrace.engine.executor.cuda_graphs import MAX_GRAPH_TOKENS, GraphRecorder
 from tailrace.engine.executor.executor import Executor
 from tailrace.engine.executor.input_batch import InputBatch
 from tailrace.engine.executor.kernel_check import check_kernels
+from tailrace.engine.executor.lora.store import AdapterStore
 from tailrace.engine.executor.model_runner import ModelRunner
 from tailrace.engine.executor.sampling.sampler import Sampler
 from tailrace.engine.executor.spec_decode.draft_model import ModelDrafter, RecurrentDrafter
@@ -22,6 +23,7 @@ from tailrace.engine.executor.spec_decode.vocabulary import check_same_vocabular
 from tailrace.engine.executor.structured_output.constraints import Constraints
 from tailrace.engine.executor.warmup import measure_step_cost, warm_up
 from tailrace.engine.kernels import Backend, select_backend, usable_cores
+from tailrace.engine.layers.lora import LoraSlots
 from tailrace.engine.models import Model, load_model
 from tailrace.engine.quantization import quantization_at_load
 from tailrace.ipc.cache_spec import State
@@ -38,6 +40,7 @@ class Rank:
     executor: Executor
     constraints: Constraints
     capacity: Capacity
+    adapters: AdapterStore | None = None  # on rank 0
 
 
 def load_rank(start: Start, on_progress: Callable[[int, int], None]) -> Rank:
@@ -101,7 +104,8 @@ def _load_rank(start: Start, on_progress: Callable[[int, int], None]) -> Rank:
         return Rank(runner, Executor(runner), constraints, capacity)
     eos, processed = start.model.eos_token_ids, _reports_processed(start)
     sampler = Sampler(backend, batch.num_slots, model.vocab_size, eos, constraints, reports_processed=processed)
-    return Rank(runner, Executor(runner, sampler, [constraints, *drafters]), constraints, capacity)
+    adapters = AdapterStore(model, start.folder)
+    return Rank(runner, Executor(runner, sampler, [constraints, *drafters], adapters), constraints, capacity, adapters)
 
 
 def _find_device(start: Start) -> torch.device:
@@ -137,8 +141,16 @@ def _load(
         expert_parallel=start.settings.enable_expert_parallel,
         with_tower=folder == start.model.folder and start.settings.max_images != 0,
         max_step_tokens=sizes.tokens_per_step(start.settings, backend.device.type),
+        lora=_lora_slots(start, backend) if folder == start.model.folder and on_progress else None,
         on_progress=on_progress,
     )
+
+
+def _lora_slots(start: Start, backend: Backend) -> LoraSlots | None:
+    settings = start.settings
+    # An image may stretch a step by as much as the context, and a graph pads one.
+    max_tokens = sizes.tokens_per_step(settings, backend.device.type) + start.model.max_model_len + MAX_GRAPH_TOKENS
+    return LoraSlots(backend, settings.max_loras, settings.max_lora_rank, max_tokens) if settings.enable_lora else None
 
 
 def _load_draft(start: Start, backend: Backend) -> Model | None:

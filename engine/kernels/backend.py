@@ -17,6 +17,7 @@ from tailrace.engine.kernels.activation import SILU, Activation
 from tailrace.engine.kernels.caches import BlockCache, KvCache, LatentCache, StateCache
 from tailrace.engine.kernels.caches import LayerCache as LayerCache
 from tailrace.engine.kernels.experts import Experts, ExpertsSpec, ReadExpert, Routing
+from tailrace.engine.kernels.lora import LoraKernels
 from tailrace.engine.kernels.memory import zeros
 from tailrace.engine.kernels.quantized import Weight
 from tailrace.engine.kernels.recurrent import RecurrentKernels
@@ -138,6 +139,7 @@ class Backend(ABC):
     dtype: torch.dtype  # of activations; norm weights are float32, and packed weights may be narrower
     cache_dtype: torch.dtype  # may be set to FP8 before a model is loaded
     recurrent: RecurrentKernels
+    lora: LoraKernels
     is_capturable = False  # no operation makes the host wait for the device, so a pass may go in a CUDA graph
     is_batch_invariant = False  # a row has the same bits whatever else is in the batch, and however a prompt is chunked
     # If set, each kernel that is called in this context is compared with its twin, and gives way to it on a fault.

@@ -31,6 +31,7 @@ from tailrace.engine.kernels.experts import (
     mix_experts,
     stack_experts,
 )
+from tailrace.engine.kernels.lora import PlainLora
 from tailrace.engine.kernels.memory import zeros
 from tailrace.engine.kernels.plain_recurrent import PlainRecurrent
 from tailrace.engine.kernels.quantized import QuantizedStack, Weight, expanded, fuse
@@ -77,6 +78,7 @@ class PlainBackend(Backend):
         self.device = device
         self.dtype = self.cache_dtype = dtype
         self.recurrent = PlainRecurrent()
+        self.lora = PlainLora(device, dtype)
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         return PlainMatrix(self._own(expanded(weight)), None if bias is None else self._own(bias))

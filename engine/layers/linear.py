@@ -10,6 +10,7 @@ from tailrace.engine.kernels.activation import Activation
 from tailrace.engine.kernels.backend import Backend
 from tailrace.engine.kernels.quantized import Weight, can_fuse, fuse
 from tailrace.engine.layers.loader import Loader
+from tailrace.engine.layers.lora import Lora, Target
 from tailrace.engine.layers.sharding import Features, as_index, split_inputs, take_inputs
 
 # A projection, its number of outputs, and those that this rank computes.
@@ -20,7 +21,7 @@ Projection = tuple[Weight, Tensor | None]  # a weight and its bias
 class Linear:
     """Projections of one input, with their outputs end to end. Neighbours that are stored alike become one matrix."""
 
-    def __init__(self, backend: Backend, projections: Sequence[Projection]) -> None:
+    def __init__(self, backend: Backend, projections: Sequence[Projection], lora: Lora | None = None) -> None:
         runs: list[list[Projection]] = []
         for projection in projections:
             if runs and can_fuse(runs[-1][0][0], projection[0]):
@@ -28,14 +29,20 @@ class Linear:
             else:
                 runs.append([projection])
         self._backend, self.matrices = backend, [backend.pack(*_fused(run)) for run in runs]
+        self._lora, self._is_gated = lora, len(projections) == 2
 
     def __call__(self, x: Tensor) -> Tensor:
+        return self._lora.add(self._product(x), x) if self._lora else self._product(x)
+
+    def _product(self, x: Tensor) -> Tensor:
         if len(self.matrices) == 1:
             return self._backend.linear(x, self.matrices[0])
         return self._backend.fallback(_side_by_side, *(self._backend.linear(x, matrix) for matrix in self.matrices))
 
     def activated(self, x: Tensor, activation: Activation) -> Tensor:
-        """Of a single projection."""
+        """Of a single projection; or with adapters, which come ahead of the activation, of a gate and its partner."""
+        if self._lora:
+            return self._backend.lora.activate(self(x), activation, self._is_gated)
         (matrix,) = self.matrices
         return self._backend.activated_linear(x, matrix, activation)
 
@@ -43,12 +50,12 @@ class Linear:
 class GatheringLinear(Linear):
     """Has its own inputs, but multiplies others: with GPTQ's `desc_act`, a group's inputs lie on all the ranks."""
 
-    def __init__(self, loader: Loader, projection: Projection, own: range) -> None:
-        super().__init__(loader.backend, [projection])
+    def __init__(self, loader: Loader, projection: Projection, own: range, lora: Lora | None) -> None:
+        super().__init__(loader.backend, [projection], lora)
         self._group, self._padding = loader.group, (own.start, projection[0].shape[1] - own.stop)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return super().__call__(self._backend.fallback(self._all_inputs, x))
+    def _product(self, x: Tensor) -> Tensor:
+        return super()._product(self._backend.fallback(self._all_inputs, x))
 
     def _all_inputs(self, x: Tensor) -> Tensor:
         """A sum with zeros, since an all-gather needs equal shares."""
@@ -76,10 +83,13 @@ class GatedLinear:
 
 def column_parallel(inputs: int, *projections: Columns, bias: bool = False) -> Linear:
     """Each rank computes some outputs from all inputs."""
-    return Linear(projections[0][0].backend, [read_columns(inputs, each, bias) for each in projections])
+    lora = lora_for(inputs, range(inputs), *projections)
+    return Linear(projections[0][0].backend, [read_columns(inputs, each, bias) for each in projections], lora)
 
 
-def gated_column_parallel(inputs: int, gate: Columns, up: Columns, bias: bool = False) -> GatedLinear:
+def gated_column_parallel(inputs: int, gate: Columns, up: Columns, bias: bool = False) -> GatedLinear | Linear:
+    if gate[0].lora:
+        return column_parallel(inputs, gate, up, bias=bias)
     return GatedLinear(gate[0].backend, read_columns(inputs, gate, bias), read_columns(inputs, up, bias))
 
 
@@ -91,12 +101,13 @@ def replicated(loader: Loader, inputs: int, outputs: int, bias: bool = False) ->
 def row_parallel(loader: Loader, inputs: int, own: range, outputs: int, bias: bool = False) -> Linear:
     """Each rank multiplies its `own` inputs. An all-reduce sums the results, so only rank 0 adds the bias."""
     weight, own_bias = loader.matrix((outputs, inputs)), _bias_of_rank(loader, outputs, bias)
+    lora = lora_for(inputs, own, (loader, outputs, range(outputs)))
     if len(own) == inputs:
-        return Linear(loader.backend, [(weight, own_bias)])
+        return Linear(loader.backend, [(weight, own_bias)], lora)
     if isinstance(weight, Tensor) or weight.order is None:
-        return Linear(loader.backend, [(take_inputs(weight, own, loader.module)[0], own_bias)])
+        return Linear(loader.backend, [(take_inputs(weight, own, loader.module)[0], own_bias)], lora)
     columns = split_inputs(weight, loader.group.size, f"inputs of {loader.module}")[loader.group.rank]
-    return GatheringLinear(loader, (weight.take_columns(columns), own_bias), own)
+    return GatheringLinear(loader, (weight.take_columns(columns), own_bias), own, lora)
 
 
 def down_projection(loader: Loader, inputs: int, outputs: int, bias: bool = False) -> tuple[Linear, Features]:
@@ -104,7 +115,20 @@ def down_projection(loader: Loader, inputs: int, outputs: int, bias: bool = Fals
     weight = loader.matrix((outputs, inputs))
     columns = split_inputs(weight, loader.group.size, "MLP features")[loader.group.rank]
     weight, own = take_inputs(weight, columns, loader.module)
-    return Linear(loader.backend, [(weight, _bias_of_rank(loader, outputs, bias))]), own
+    lora = lora_for(inputs, own, (loader, outputs, range(outputs)))
+    return Linear(loader.backend, [(weight, _bias_of_rank(loader, outputs, bias))], lora), own
+
+
+def lora_for(inputs: int, own_inputs: Features, *projections: Columns) -> Lora | None:
+    """Room for adapters, if the engine takes any. Like the product, theirs is linear, so ranks' shares add up."""
+    if (slots := projections[0][0].lora) is None:
+        return None
+    device, targets = slots.backend.device, []
+    columns = torch.arange(inputs, device=device)[as_index(own_inputs)]
+    for loader, outputs, own in projections:
+        rows, total = loader.stored_outputs(outputs)
+        targets.append(Target(loader.module, (total, inputs), rows.to(device)[as_index(own)], columns))
+    return Lora(slots, targets)
 
 
 def read_columns(inputs: int, projection: Columns, bias: bool) -> Projection:

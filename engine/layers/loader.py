@@ -11,6 +11,7 @@ from torch import Tensor
 from tailrace.engine.distributed.group import RankGroup
 from tailrace.engine.kernels.backend import Backend
 from tailrace.engine.kernels.quantized import Weight, expanded
+from tailrace.engine.layers.lora import LoraSlots
 from tailrace.engine.quantization.format import CheckpointFormat
 from tailrace.engine.quantization.stored import StoredMatrix
 from tailrace.engine.weights import Weights
@@ -44,6 +45,7 @@ class Loader:
     alias: Alias = _NO_ALIAS  # its own
     module: str = "model"
     is_expert_parallel: bool = False  # a rank holds some experts whole, instead of a slice of each
+    lora: LoraSlots | None = None  # with --enable-lora
 
     def at(self, child: str) -> "Loader":
         alias = self.aliases.get(child, Alias(child))
@@ -99,6 +101,10 @@ class Loader:
     def floats(self, shape: tuple[int, int]) -> Tensor:
         """The same, for the small matrices that no back end keeps quantized."""
         return expanded(self.matrix(shape))
+
+    def stored_outputs(self, outputs: int) -> tuple[Tensor, int]:
+        """Where each output of `matrix` stands in the checkpoint's module, and how many that has."""
+        return self.alias.start + torch.arange(outputs)[self._order(outputs)], self.alias.total or outputs
 
     def _order(self, outputs: int) -> slice | Tensor:
         order = self.alias.order

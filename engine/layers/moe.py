@@ -11,6 +11,7 @@ from tailrace.engine.kernels.backend import LayerCache, PagedBatch
 from tailrace.engine.kernels.experts import ExpertsSpec, Routing
 from tailrace.engine.layers.expert_layouts import StackedLayout, cut_expert, expert_reader, pass_over
 from tailrace.engine.layers.layer import Layer
+from tailrace.engine.layers.linear import lora_for
 from tailrace.engine.layers.loader import Loader
 from tailrace.engine.layers.mlp import FeedForward
 from tailrace.engine.layers.norm import RmsNorm
@@ -109,10 +110,14 @@ class SharedExpert:
         self._backend = backend = loader.backend
         self._feed_forward = FeedForward(loader, hidden_size, width, activation, gated=gated, bias=bias)
         self._gate = backend.pack_router(output_gate.floats((1, hidden_size))) if output_gate else None
+        self._gate_lora = lora_for(hidden_size, range(hidden_size), (output_gate, 1, range(1))) if output_gate else None
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         """This rank's share of the result, and the logit of its gate."""
-        return self._feed_forward(x), self._backend.linear(x, self._gate) if self._gate else None
+        if self._gate is None:
+            return self._feed_forward(x), None
+        logit = self._backend.linear(x, self._gate)
+        return self._feed_forward(x), self._gate_lora.add(logit, x) if self._gate_lora else logit
 
 
 class Moe(Layer):

@@ -33,6 +33,7 @@ class Decoder(Model):
         if config.overflows_float16 and loader.backend.dtype is torch.float16:
             raise ValueError("this family's activations overflow float16: use --dtype bfloat16 or float32")
         self.backend, self.group, self._logit_cap = loader.backend, loader.group, logit_cap
+        self.lora = loader.lora
         self.vocab_size, self.hidden_size = shape = config.vocab_size, config.hidden_size
         # The largest matrices come first, while there is the most room to pack them.
         table, head = loader.at("embed_tokens"), loader.at_root(loader.head)

@@ -10,6 +10,7 @@ import torch
 from tailrace.engine.distributed.group import RankGroup
 from tailrace.engine.kernels.backend import Backend
 from tailrace.engine.layers import Loader
+from tailrace.engine.layers.lora import LoraSlots
 from tailrace.engine.models.model import Model
 from tailrace.engine.models.registry import FAMILIES, architecture, find_family
 from tailrace.engine.models.skipped import AUDIO_TOWERS, TOWERS, refuse_unread
@@ -30,6 +31,7 @@ def load_model(
     expert_parallel: bool = False,
     with_tower: bool = True,
     max_step_tokens: int | None = None,
+    lora: LoraSlots | None = None,
     on_progress: Callable[[int, int], None] | None = None,
 ) -> Model:
     """This rank's shard, for positions below `max_model_len`. `on_progress` is told (parts done, parts in all)."""
@@ -39,7 +41,7 @@ def load_model(
     on_progress = on_progress or (lambda done, total: None)
     weights = RandomWeights(backend.device, _declared_dtype(raw)) if dummy else Checkpoint(folder)
     loader = Loader(folder, weights, checkpoint_format, backend, group, max_model_len, on_progress)
-    loader = replace(loader, is_expert_parallel=expert_parallel)
+    loader = replace(loader, is_expert_parallel=expert_parallel, lora=lora)
     if with_tower and wraps_a_family(raw) and has_tower(raw):
         model = load_with_tower(raw, loader, max_step_tokens or max_model_len)
         refuse_unread(weights.unread, raw, AUDIO_TOWERS)
@@ -52,6 +54,8 @@ def load_model(
     name = architecture(raw, str(raw.get("model_type")))
     if group.size > 1:
         raise ValueError(f"architecture {name} is not supported on several ranks; these are: {', '.join(FAMILIES)}")
+    if lora:
+        raise ValueError(f"--enable-lora is not supported for architecture {name}; it is for: {', '.join(FAMILIES)}")
     # Imported late, because transformers costs seconds and some 100 MB.
     from tailrace.engine.models.transformers_backend.loading import load_transformers_model
 

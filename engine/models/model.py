@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tailrace.engine.distributed.group import RankGroup
 from tailrace.engine.kernels.backend import Backend, LayerCache, PagedBatch
+from tailrace.engine.layers.lora import LoraSlots
 from tailrace.engine.models.vision.tower import Tower
 from tailrace.ipc.cache_spec import CacheSpec, Full, Latent, State, Window
 from tailrace.ipc.generation import Image
@@ -24,6 +25,7 @@ class Model(ABC):
     is_capturable: bool  # no host wait or data-dependent shape of its own, so it may go in a CUDA graph
     is_batch_invariant = True  # on a back end that is
     tower: Tower | None = None
+    lora: LoraSlots | None = None  # with --enable-lora
     # LongRoPE turns every token of a longer sequence than this by other frequencies, whose rows follow this many in the
     # rotary table. So the scheduler computes a sequence again when it outgrows this length, as transformers does.
     short_context: int | None = None

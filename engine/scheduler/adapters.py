@@ -19,7 +19,7 @@ Reply = Callable[[commands.Result], object]
 class Adapter:
     id: int
     folder: str
-    command_id: int = 0  # of its `ReadAdapter`, which stands until it has no user
+    command_id: int = 0  # of its `ReadAdapter`
     num_users: int = 1  # its requests, and its name
 
 
@@ -68,6 +68,7 @@ class Adapters:
             if error:
                 reply(commands.Result(command.id, f"the LoRA adapter {name!r} cannot be loaded: {error}"))
                 return
+            self._ranks.commands.retire(adapter.command_id)  # new ranks find the copy, and the folder may change
             if replaced := self._by_name.get(name):
                 self.release(replaced)
             self._by_name[name] = adapter

@@ -57,7 +57,7 @@ class Scheduler:
         self._latencies = Latencies()
         self._kv_cache = KvCacheManager(records_events=has_kv_events)
         self.kv_connector = KvConnector(self._kv_cache, self.ranks, wires.other_engines, self._start)
-        self._batcher = Batcher(self._kv_cache, settings.max_num_seqs, self.totals, self._latencies)
+        self._batcher = Batcher(self._kv_cache, settings.max_num_seqs, self.totals, self._latencies, settings.max_loras)
         self._batcher.on_prefilled = lambda sequence: self.kv_connector.on_prefilled(sequence, self._now)
         self._crash_isolation = CrashIsolation()
         self._compiling: dict[int, Request] = {}  # by id

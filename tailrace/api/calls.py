@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, overload
 
+from tailrace.api.lora import LoRARequest
 from tailrace.api.postprocessors import UnreachableError, place
 from tailrace.api.request_output import RequestOutput
 from tailrace.api.sampling import NEUTRAL, SamplingParams, plain_fields, request_fields
@@ -19,6 +20,7 @@ Json = dict[str, Any]
 Prompt = str | list[int] | Mapping[str, Any]
 Messages = Sequence[Mapping[str, Any]]
 OneOrEach = SamplingParams | Sequence[SamplingParams | None] | None
+LoraOrEach = LoRARequest | Sequence[LoRARequest | None] | None
 
 _CHAT_OPTIONS = {
     *("tools", "tool_choice", "parallel_tool_calls", "documents", "chat_template_kwargs"),
@@ -57,7 +59,7 @@ class Calls:
         inputs: Prompt,
         sampling_params: OneOrEach = None,
         use_tqdm: bool = True,
-        lora_request: None = None,
+        lora_request: LoraOrEach = None,
         **options: Any,
     ) -> RequestOutput: ...
     @overload
@@ -66,7 +68,7 @@ class Calls:
         inputs: Sequence[Prompt],
         sampling_params: OneOrEach = None,
         use_tqdm: bool = True,
-        lora_request: None = None,
+        lora_request: LoraOrEach = None,
         **options: Any,
     ) -> list[RequestOutput]: ...
     def generate(
@@ -74,7 +76,7 @@ class Calls:
         inputs: Any,
         sampling_params: OneOrEach = None,
         use_tqdm: bool = True,
-        lora_request: None = None,
+        lora_request: LoraOrEach = None,
         **options: Any,
     ) -> RequestOutput | list[RequestOutput]:
         """One prompt gives one result; several give a list in their order. `options` are those of `generate_async`."""
@@ -83,9 +85,10 @@ class Calls:
         is_one = not isinstance(inputs, list) or (bool(inputs) and isinstance(inputs[0], numbers.Integral))
         results = _run_all(
             self._session,
-            lambda prompt, params: self.generate_async(prompt, params, lora_request, **options),
+            lambda prompt, params, lora: self.generate_async(prompt, params, lora, **options),
             [inputs] if is_one else inputs,
             sampling_params,
+            lora_request,
             use_tqdm,
         )
         return results[0] if is_one else results
@@ -94,7 +97,7 @@ class Calls:
         self,
         inputs: Prompt,
         sampling_params: SamplingParams | None = None,
-        lora_request: None = None,
+        lora_request: LoRARequest | None = None,
         prompt_adapter_request: None = None,
         streaming: bool = False,
         **options: Any,
@@ -118,9 +121,10 @@ class Calls:
         is_one = not messages or not isinstance(messages, list | tuple) or not isinstance(messages[0], list | tuple)
         results = _run_all(
             self._session,
-            lambda conversation, params: self.chat_async(conversation, params, **options),
+            lambda conversation, params, lora: self.chat_async(conversation, params, lora_request=lora, **options),
             [messages] if is_one else messages,
             sampling_params,
+            options.pop("lora_request", None),
             use_tqdm,
         )
         return results[0] if is_one else results
@@ -141,6 +145,7 @@ class Calls:
         params: SamplingParams | None,
         streaming: bool,
         *,
+        lora_request: LoRARequest | None = None,
         cache_salt: str | None = None,
         output_formatter: str | type[Formatter] | None = None,
         _postproc_params: PostprocParams | None = None,
@@ -153,6 +158,10 @@ class Calls:
         params = SamplingParams() if params is None else params
         number, local = self._session.next_number(), None
         body = self._defaults | request_fields(params) | fields | {"stream": bool(streaming), "cache_salt": cache_salt}
+        if lora_request is not None:
+            if not (isinstance(lora_request, LoRARequest) and lora_request.lora_name):
+                raise ValueError("lora_request must be a tailrace.LoRARequest with a lora_name")
+            body["adapter"] = self._name_adapter(lora_request)
         if output_formatter is not None:
             body["output_formatter"] = self._name_formatter(output_formatter)
         if _postproc_params is not None and _postproc_params.post_processor is not None:
@@ -186,6 +195,10 @@ class Calls:
         except UnreachableError as reason:
             raise ValueError(f"the formatter {formatter.__name__} cannot run in the workers: {reason}") from None
 
+    def _name_adapter(self, request: LoRARequest) -> str:
+        """The name under which the engine has it."""
+        raise NotImplementedError
+
     def _register(self, thing: Any) -> str:
         """The name under which the workers have it. Raises `UnreachableError`."""
         raise NotImplementedError
@@ -210,18 +223,17 @@ def _read_prompt(inputs: Any) -> str | list[int]:
 
 def _run_all(
     session: Session,
-    submit: Callable[[Any, SamplingParams | None], RequestOutput],
+    submit: Callable[[Any, SamplingParams | None, LoRARequest | None], RequestOutput],
     prompts: list[Any],
     params: OneOrEach,
+    lora: LoraOrEach,
     use_tqdm: bool,
 ) -> list[RequestOutput]:
     """All or nothing: after an error or Ctrl-C, none of them is left running."""
-    each = params if isinstance(params, Sequence) else [params] * len(prompts)
-    if len(each) != len(prompts):
-        raise ValueError(f"there are {len(prompts)} prompts, but {len(each)} sampling_params")
+    each = _for_each(params, len(prompts), "sampling_params"), _for_each(lora, len(prompts), "lora_request")
     results: list[RequestOutput] = []
     try:
-        results.extend(map(submit, prompts, each))
+        results.extend(map(submit, prompts, *each))
         for index, result in enumerate(_with_progress(results) if use_tqdm and len(results) > 1 else results):
             try:
                 result.result()
@@ -233,6 +245,13 @@ def _run_all(
         session.abort([result._ticket for result in results])
         raise
     return results
+
+
+def _for_each(given: Any, num_prompts: int, name: str) -> Sequence[Any]:
+    each = given if isinstance(given, Sequence) and not isinstance(given, str) else [given] * num_prompts
+    if len(each) != num_prompts:
+        raise ValueError(f"there are {num_prompts} prompts, but {len(each)} {name}")
+    return each
 
 
 def _with_progress(results: list[RequestOutput]) -> Any:

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from tailrace.api.calls import Calls
+from tailrace.api.lora import LoRARequest
 from tailrace.api.postprocessors import UnreachableError
 from tailrace.api.session import Session
 from tailrace.errors import EngineError
@@ -24,6 +25,11 @@ class Client(Calls):
         self.endpoint = endpoint
         session = connect(endpoint, key, key_file)
         super().__init__(session, partial(session.close, "the client was shut down"))
+
+    def _name_adapter(self, request: LoRARequest) -> str:
+        if request.lora_path:
+            raise ValueError("a Client cannot make an engine read files: name a loaded adapter, and give no lora_path")
+        return request.lora_name
 
     def _register(self, thing: Any) -> str:
         raise UnreachableError("a Client cannot add code to an engine; load it there with --plugin, and pass its name")

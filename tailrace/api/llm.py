@@ -4,12 +4,13 @@ import os
 import pkgutil
 import sys
 import threading
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from tailrace.api.calls import Calls
 from tailrace.api.engine_process import EngineProcess
 from tailrace.api.llm_arguments import read_arguments
+from tailrace.api.lora import LoRARequest, OwnAdapters
 from tailrace.api.postprocessors import UnreachableError
 from tailrace.errors import EngineError
 from tailrace.ipc.control import Register
@@ -41,6 +42,8 @@ class LLM(Calls):
         if settings.get("generation_config") == "auto":
             self._defaults.clear()
         self._defaults["stream_interval"] = stream_interval
+        self._operate = partial(self._engine.session.operate, self._engine.launched.operator_key)
+        self._adapters = OwnAdapters(self._settings, self._operate)
         self._registering = threading.RLock()
         self._outcomes: dict[str, str | None] = {}  # by target: why the workers could not import it
 
@@ -61,6 +64,13 @@ class LLM(Calls):
         if model.chat_template:
             loaded.chat_template = model.chat_template
         return loaded
+
+    def unload_lora(self, lora_request: LoRARequest) -> None:
+        """Frees the engine's copy of an adapter, once the requests that the engine runs with it have ended."""
+        self._adapters.unload(lora_request)
+
+    def _name_adapter(self, request: LoRARequest) -> str:
+        return self._adapters.name_of(request)
 
     def _find_tokenizer(self) -> Any:
         return self.tokenizer

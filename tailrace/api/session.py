@@ -10,6 +10,7 @@ import asyncio
 import heapq
 import itertools
 import os
+import queue
 import threading
 import weakref
 from collections import defaultdict
@@ -20,9 +21,10 @@ from msgspec import Raw
 
 from tailrace.api.inbox import Inbox
 from tailrace.api.watch import WatchedConnection
-from tailrace.errors import EngineError
+from tailrace.errors import EngineError, exception_for
 from tailrace.ipc.client import Error
 from tailrace.ipc.codec import encode
+from tailrace.ipc.commands import OperatorCommand, Result
 from tailrace.ipc.control import Address
 
 _RETRY_SECONDS = 0.25
@@ -118,6 +120,25 @@ class Session:
             asyncio.run_coroutine_threadsafe(self._connection.health(), self._loop).result()
         except ConnectionError:
             raise EngineError(self._connection.silence()) from None
+
+    def operate(self, key: bytes, command: OperatorCommand) -> Result:
+        """Waits for as long as the command takes. After a Ctrl-C, the engine still carries it out."""
+        self.check_open()
+        outcome: queue.SimpleQueue[asyncio.Task[Result]] = queue.SimpleQueue()
+        self._post(
+            lambda: self._loop.create_task(self._connection.operate(key, command)).add_done_callback(outcome.put)
+        )
+        while True:
+            try:
+                result = outcome.get(timeout=_SWEEP_SECONDS).result()
+            except queue.Empty:
+                self.check_open()
+                continue
+            except ConnectionError as error:
+                raise EngineError(str(error)) from None
+            if result.error:
+                raise exception_for(result.error_status, result.error)
+            return result
 
     def close(self, reason: str) -> None:
         """Open requests end with this error."""

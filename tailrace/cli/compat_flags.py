@@ -42,6 +42,10 @@ _ALREADY_SO: dict[str, tuple[object, ...]] = {
     "scheduling_policy": ("fcfs",),
     "engine": ("python", "mpi"),
     "rolling_batch": ("auto", "vllm", "lmi-dist", "trtllm", "disable"),
+    "lora_dtype": ("auto",),
+    "fully_sharded_loras": (True, False),
+    "max_cpu_loras": (),
+    "lora_extra_vocab_size": (),
     "swap_space": (),
     "max_log_len": (),
     "model_loading_timeout": (),
@@ -51,7 +55,6 @@ SHORT_FLAGS = {"pipeline_parallel_size": "-pp", "data_parallel_size": "-dp"}
 # Advice for features that Tailrace lacks, found by a part of the name. Without it, the error would suggest the nearest
 # spelling, which misleads: --key-file for --ssl-keyfile.
 _INSTEAD = {
-    "lora": "LoRA is not supported; merge the adapter into the weights",
     "ssl_": "TLS is not supported; put a proxy in front",
     "allowed_origins": "CORS is not supported; put a proxy in front",
     "expert_parallel": "use --enable-expert-parallel, which spreads the experts over all the ranks",

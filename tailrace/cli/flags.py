@@ -1,8 +1,10 @@
 """Command-line flags, made from `Settings`. A flag wins over a variable, and a variable over the `--config` file."""
 
 import argparse
+import json
 import os
 import re
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -13,6 +15,7 @@ from tailrace.cli.config_file import from_file
 from tailrace.cli.fields import FIELDS, convert, kind_of
 from tailrace.cli.variables import from_lmi_variables, from_variables, from_vllm_variables
 from tailrace.ipc.about import Scope
+from tailrace.ipc.lora import adapters_beside, read_lora_modules
 from tailrace.ipc.settings import ABOUT, Settings
 
 
@@ -46,6 +49,9 @@ def read_settings(arguments: argparse.Namespace) -> Settings:
             values |= convert(name, value, _flags(name)[0])
     if "model" not in values:
         raise ValueError("name a MODEL: a name on the Hugging Face hub, or a folder")
+    if values.get("enable_lora") and str(arguments.config).endswith(".properties"):
+        paths = adapters_beside(Path(arguments.config).parent) | read_lora_modules(values.get("lora_modules", []))
+        values["lora_modules"] = [json.dumps({"name": name, "path": path}) for name, path in paths.items()]
     return Settings(**values)
 
 

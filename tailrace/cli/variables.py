@@ -1,4 +1,4 @@
-"""Settings from environment variables: our own, LMI's, and vLLM's key."""
+"""Settings from environment variables: our own, LMI's, and a few of vLLM's."""
 
 import logging
 import re
@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 _INJECTED_NAME = re.compile(r"_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT_\d+_(TCP|UDP|SCTP)(_\w+)?)$")
 _INJECTED_PORT = re.compile(r"(tcp|udp|sctp)://")
 _NOT_SETTINGS = ("TAILRACE_CPU_LEVEL",)  # read by the kernels
+_VLLM_SWITCHES = ("allow_runtime_lora_updating",)
 _LMI_VARIABLES = {about.lmi_variable: about.aliases[0] for about in ABOUT.values() if about.lmi_variable}
 
 
@@ -29,8 +30,13 @@ def from_variables(environment: Mapping[str, str]) -> dict[str, Any]:
 
 
 def from_vllm_variables(environment: Mapping[str, str]) -> dict[str, Any]:
-    """As in vLLM it is one key, commas and all."""
-    return {"api_key": [environment["VLLM_API_KEY"].strip()]} if "VLLM_API_KEY" in environment else {}
+    values: dict[str, Any] = {}
+    if "VLLM_API_KEY" in environment:  # as in vLLM it is one key, commas and all
+        values["api_key"] = [environment["VLLM_API_KEY"].strip()]
+    for name in _VLLM_SWITCHES:
+        if text := environment.get(variable := f"VLLM_{name.upper()}", "").strip():
+            values |= convert(name, text, variable)
+    return values
 
 
 def client_key(environment: Mapping[str, str]) -> str:

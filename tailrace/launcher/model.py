@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tailrace.ipc.checkpoint import read_config, read_json, text_config
+from tailrace.ipc.lora import adapters_beside, read_lora_modules
 from tailrace.ipc.model import ModelInfo
 from tailrace.ipc.settings import Settings
 
@@ -29,12 +30,26 @@ def resolve_model(settings: Settings) -> ModelInfo:
         folder=folder,
         tokenizer_folder=tokenizer_folder,
         draft_folder=draft and _fetch(draft, None, settings, needs_weights),
+        adapters=_launch_adapters(folder, settings),
         chat_template=settings.chat_template and _template_text(settings.chat_template),
         vocab_size=config["vocab_size"],
         max_model_len=_context_length(config, settings),
         eos_token_ids=_eos_token_ids(generation, config, tokenizer_folder),
         sampling_defaults=_sampling_defaults(generation) if uses_defaults else {},
     )
+
+
+def find_adapter(path: str, settings: Settings) -> str:
+    """The folder of a LoRA adapter, which may be a name on the hub."""
+    try:
+        return _fetch(path, None, settings, True)
+    except ValueError as error:
+        raise ValueError(f"cannot find the LoRA adapter {path}: {error}") from None
+
+
+def _launch_adapters(model_folder: str, settings: Settings) -> dict[str, str]:
+    named = {name: find_adapter(path, settings) for name, path in read_lora_modules(settings.lora_modules).items()}
+    return adapters_beside(model_folder) | named if settings.enable_lora else {}
 
 
 def _fetch(name: str, revision: str | None, settings: Settings, with_weights: bool) -> str:

@@ -4,6 +4,7 @@ import torch
 from tailrace.engine.kernels import select_backend
 from tests.engine.kernels.cuda.agreement import Arithmetic, Attention, Experts, Sampling
 from tests.engine.kernels.cuda.invariance import Invariance
+from tests.engine.kernels.cuda.lora import Lora
 from tests.engine.kernels.cuda.mla import LatentAttention
 from tests.engine.kernels.cuda.quantized import Quantized
 from tests.engine.kernels.cuda.recurrent import Recurrent
@@ -14,7 +15,7 @@ def on_the_gpu(dtype, **options):
     return select_backend("cuda", "cuda:0", dtype, **options)
 
 
-class TestArithmetic(Arithmetic, Attention, Experts, LatentAttention, Quantized, Recurrent):
+class TestArithmetic(Arithmetic, Attention, Experts, LatentAttention, Lora, Quantized, Recurrent):
     @pytest.fixture(params=["bfloat16", "float16", "float32"])
     def backend(self, request):
         return on_the_gpu(request.param)

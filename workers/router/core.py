@@ -280,10 +280,14 @@ class Router:
         if outcome is Sent.FULL and not is_flooding:
             self._due.add(mailbox)
             self._stalled.setdefault(mailbox, 0)
-        elif not mailbox.request_ids:
-            self._forget(mailbox)
-        else:
+        elif mailbox.request_ids or (outcome is Sent.QUEUED and self._awaits_command(mailbox)):
             self._stalled.pop(mailbox, None)
+        else:
+            self._forget(mailbox)
+
+    def _awaits_command(self, mailbox: Mailbox) -> bool:
+        """Loading may take minutes, and without heartbeats the client would take the engine for dead."""
+        return any(peer == mailbox.peer for peer, _ in self._askers.values())
 
     def _forget(self, mailbox: Mailbox) -> None:
         self._due.discard(mailbox)

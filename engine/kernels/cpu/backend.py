@@ -32,6 +32,7 @@ from tailrace.engine.kernels.cpu.cache import CpuCache, padded_head_dim
 from tailrace.engine.kernels.cpu.experts import activation_record, choices_record, routing_record
 from tailrace.engine.kernels.cpu.latents import CpuLatentCache
 from tailrace.engine.kernels.cpu.levels import load_level
+from tailrace.engine.kernels.cpu.lora import CpuLora
 from tailrace.engine.kernels.cpu.matrices import CpuMatrix, Half, Packer
 from tailrace.engine.kernels.cpu.recurrent import CpuRecurrent
 from tailrace.engine.kernels.cpu.tape import MAX_TAPED_TOKENS, Buffers, Tape, TapeError
@@ -64,6 +65,7 @@ class CpuBackend(Backend):
         self._buffers = Buffers()
         self._tape: Tape | None = None  # the one that is being made
         self.recurrent = CpuRecurrent(native, self._empty, self._run, self._batch_record)
+        self.lora = CpuLora(native, self._empty, self._run)
 
     def _recording(self) -> Tape | None:
         return self._tape if self._tape and self._tape.is_recording else None

@@ -12,6 +12,7 @@ from tailrace.engine.kernels.cuda.activation import activate
 from tailrace.engine.kernels.cuda.experts import choose_experts, mix_experts
 from tailrace.engine.kernels.cuda.fp8_products import library_scales
 from tailrace.engine.kernels.cuda.gpu import Gpu
+from tailrace.engine.kernels.cuda.lora import CudaLora
 from tailrace.engine.kernels.cuda.recurrent import CudaRecurrent
 from tailrace.engine.kernels.cuda.weights import hold, hold_experts
 from tailrace.engine.kernels.experts import Experts, ExpertsSpec, ExpertWeights, PlainExperts, ReadExpert, Routing
@@ -37,6 +38,7 @@ class CudaBackend(PlainBackend):
         self._to_fp8 = to_fp8
         self.gpu, self.is_batch_invariant = Gpu.of(device), is_batch_invariant
         self.recurrent = CudaRecurrent(self.gpu)
+        self.lora = CudaLora(device, dtype, self.gpu)
 
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         return self.pack_vocabulary(self._quantized(weight), bias)

@@ -36,7 +36,7 @@ class SelfCheck:
         self._backend, self._required_by = backend, required_by
         self._seen: set[Hashable] | None = None  # while checking, the kinds of call that have been
         plain = PlainBackend(backend.device, backend.dtype)
-        for owner, twin in ((backend, plain), (backend.recurrent, plain.recurrent)):
+        for owner, twin in ((backend, plain), (backend.recurrent, plain.recurrent), (backend.lora, plain.lora)):
             for name, member in vars(type(owner)).items():
                 if inspect.isfunction(member) and not name.startswith(("_", "pack", "new_")):
                     # Once and for all, since a layer may keep the method that it is handed.

@@ -21,7 +21,7 @@ _FLUSH_SECONDS = 5
 async def _serve(start: Start, launcher: child.Launcher) -> None:
     assert start.listener is not None
     connection = Connection(start.addresses.clients[0])
-    app, clients = App(start.settings, connection), Connections()
+    app, clients = App(start.settings, connection, start.operator_key), Connections()
     config = uvicorn.Config(
         app,
         interface="asgi3",

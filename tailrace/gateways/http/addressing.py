@@ -42,6 +42,8 @@ def no_route(path: str) -> Error:
     return Error(404, f"there is no route {path[:100]}{why}")
 
 
-def passed_headers(route: Route, headers: dict[bytes, bytes], model: str | None) -> dict[str, str]:
+def passed_headers(route: Route, headers: dict[bytes, bytes], query: bytes, model: str | None) -> dict[str, str]:
     passed = {name: headers[name.encode()].decode("latin-1") for name in route.headers if name.encode() in headers}
+    if query and (adapter := dict(parse_qsl(query.decode("latin-1"))).get("adapter")):
+        passed["adapter"] = adapter
     return passed if model is None else passed | {"model": model}

@@ -1,6 +1,7 @@
 """The HTTP routes, as an ASGI application."""
 
 from contextlib import closing
+from functools import partial
 
 import msgspec
 
@@ -16,10 +17,12 @@ from tailrace.gateways.http.addressing import (
     shape_without_route,
 )
 from tailrace.gateways.http.browsers import refuse_cross_site_form, refuse_host
+from tailrace.gateways.http.operator_routes import MAX_BODY_BYTES, answer_operator, is_operator_path
 from tailrace.gateways.http.relay import Relay
 from tailrace.gateways.http.replies import Message, Receive, Send, send_error, send_whole, with_header
 from tailrace.gateways.stream import Stream
 from tailrace.gateways.transit import Holding, Transit
+from tailrace.ipc.api_errors import OPENAI_ERRORS
 from tailrace.ipc.client import Error, Health
 from tailrace.ipc.routes import ROUTES
 from tailrace.ipc.settings import Settings
@@ -32,12 +35,13 @@ _PROBES: dict[str, tuple[Health, ...]] = {"/health": _ALIVE, "/ping": _ALIVE, "/
 class App:
     """Answers probes, status and metrics itself, and passes the routes of `tailrace.ipc.routes` to the router."""
 
-    def __init__(self, settings: Settings, connection: Connection) -> None:
+    def __init__(self, settings: Settings, connection: Connection, operator_key: bytes = b"") -> None:
         self.relay = Relay()
         self._settings = settings
         self._connection = connection
         self._transit = Transit(settings)
         self._keys = ApiKeys(settings.api_key)
+        self._operate = partial(connection.operate, operator_key)
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         path, headers = scope["path"], dict(scope["headers"])
@@ -57,10 +61,13 @@ class App:
             elif path == "/metrics":
                 text = metrics.render(await self._connection.status(), self._settings.model_names[0])
                 await send_whole(send, 200, text, metrics.CONTENT_TYPE)
-            elif route is None:
-                await send_error(send, no_route(name), errors)
+            elif route is not None:
+                passed = passed_headers(route, headers, scope["query_string"], model)
+                await self._pass_on(name, passed, scope, receive, send)
+            elif is_operator_path(path):
+                await self._answer_operator(scope, receive, send)
             else:
-                await self._pass_on(name, passed_headers(route, headers, model), scope, receive, send)
+                await send_error(send, no_route(name), errors)
         except ConnectionError as error:
             await send_error(send, Error(503, str(error)), errors)
 
@@ -70,6 +77,16 @@ class App:
         # Anthropic's clients send the key as x-api-key, and may send a token meant for a proxy beside it.
         given = (headers.get(b"authorization", b""), b"bearer " + headers.get(b"x-api-key", b""))
         return None if any(map(self._keys.admit, given)) else Error(401, "the API key is missing or wrong")
+
+    async def _answer_operator(self, scope: Message, receive: Receive, send: Send) -> None:
+        with closing(Holding(self._transit, scope["extensions"]["tailrace"]["abort"])) as holding:
+            body = await _read_body(receive, MAX_BODY_BYTES, holding)
+        if isinstance(body, Error):
+            await send_error(send, body, OPENAI_ERRORS)
+        elif isinstance(answer := await answer_operator(scope, bytes(body), self._settings, self._operate), Error):
+            await send_error(send, answer, OPENAI_ERRORS)
+        else:
+            await send_whole(send, 200, *answer)
 
     async def _pass_on(self, name: str, passed: dict[str, str], scope: Message, receive: Receive, send: Send) -> None:
         route, method, limit = _HTTP_ROUTES[name], scope["method"], self._settings.max_request_bytes

@@ -49,7 +49,7 @@ def join_with_ranks(task: Task, settings: Settings) -> None:
     key = curve.require_key(settings.key_file, "an engine of several hosts or tasks")
     model, problem = None, None
     try:
-        model = resolve_model(replace(settings, speculative=None, chat_template=None))
+        model = resolve_model(replace(settings, speculative=None, chat_template=None, lora_modules=[]))
     except ValueError as error:
         problem = str(error)  # sent in the handshake; if this host just exited, the first would go on waiting for it
         log.error("%s", problem)

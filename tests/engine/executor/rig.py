@@ -109,13 +109,13 @@ class Requests:
         self.totals = self.scheduler.totals
         self._outputs, self._num_requests = defaultdict(Output), 0
 
-    def submit(self, prompt, n=1, **sampling):
+    def submit(self, prompt, n=1, adapter=None, **sampling):
         """Returns an output for each sample, filled in as the engine runs."""
         if not isinstance(prompt, Prompt):
             prompt = Prompt(pack(encode(prompt) if isinstance(prompt, str) else prompt))
         self._num_requests += 1
         submit = event_log.Submit(
-            self._num_requests, 0, [prompt], n, Sampling(**{"max_tokens": 24, "seed": 0, **sampling})
+            self._num_requests, 0, [prompt], n, Sampling(**{"max_tokens": 24, "seed": 0, **sampling}), adapter=adapter
         )
         self.scheduler.from_peer(b"worker", submit)
         return [self._outputs[self._num_requests, choice] for choice in range(n)]
@@ -173,6 +173,10 @@ class _SteppedRank(RankCore):
             error = str(fault)
         self.answer(command.id, error)
 
+    def read_adapter(self, command):
+        self._rank.adapters.add(command.adapter_id, command.folder)
+        self.answer(command.id)
+
 
 class Engine(Requests):
     """With `async_scheduling`, each step is collected only after the next has been launched, as on a GPU."""
@@ -182,6 +186,7 @@ class Engine(Requests):
         super().__init__(start, lambda peer, frame: self._inbox.append(_decode(frame)))
         self._prepare, self._inbox, self._incarnation = prepare, [], -1
         self.replace_rank()
+        self.run()
 
     @property
     def num_overlaps(self):

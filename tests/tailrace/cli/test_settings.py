@@ -171,8 +171,8 @@ def test_a_feature_that_is_missing_gets_advice_and_not_the_nearest_spelling(monk
     with pytest.raises(SystemExit):
         settings("m --ssl-keyfile k")
     assert "--ssl-keyfile: TLS is not supported" in capsys.readouterr().err
-    monkeypatch.setenv("OPTION_MAX_LORAS", "4")
-    with pytest.raises(ValueError, match=r"OPTION_MAX_LORAS.*LoRA is not supported"):
+    monkeypatch.setenv("OPTION_ALLOWED_ORIGINS", "*")
+    with pytest.raises(ValueError, match=r"OPTION_ALLOWED_ORIGINS.*CORS is not supported"):
         settings("m")
 
 

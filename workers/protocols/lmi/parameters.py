@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from tailrace.ipc.lora import ADAPTER_FIELDS
 from tailrace.ipc.settings import Settings
 from tailrace.workers.protocols.lmi.formatters import Shown
 from tailrace.workers.protocols.openai.completions import CompletionRequest
@@ -26,7 +27,7 @@ _RENAMED = {
 }
 _NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 _BEAM_SEARCH = {"num_beams": 1, "length_penalty": 1, "early_stopping": False, "use_beam_search": False}
-_TGI_ALONE = {"adapter_id": "", "typical_p": 1, "watermark": False}  # each with its neutral value
+_TGI_ALONE = {"typical_p": 1, "watermark": False}  # each with its neutral value
 _NOT_PASSED_ON = {"prompt", "prompt_token_ids", "stream", "output_formatter", "grammar"}
 _PASSED_ON = set(CompletionRequest.__struct_fields__) - _NOT_PASSED_ON
 
@@ -65,7 +66,7 @@ class LmiRequest(Struct):
     stream: bool | None = None
 
 
-_KNOWN = {*_PASSED_ON, *_RENAMED, *_BEAM_SEARCH, *Parameters.__struct_fields__}
+_KNOWN = {*_PASSED_ON, *_RENAMED, *_BEAM_SEARCH, *Parameters.__struct_fields__, *ADAPTER_FIELDS}
 
 
 def as_completion(body: Json, settings: Settings) -> tuple[Json, Shown]:
@@ -112,8 +113,6 @@ def refuse_tgi_features(body: Json) -> None:
 
 def _passed_on(body: Json) -> Json:
     given = {name: value for name, value in (body.get("parameters") or {}).items() if value is not None}
-    if body.get("adapters") or given.get("adapters"):
-        raise ValueError("adapters are not supported")
     for name, neutral in _BEAM_SEARCH.items():
         if given.get(name, neutral) != neutral:
             raise ValueError(f"{name} is not supported: there is no beam search")

@@ -27,6 +27,7 @@ class Generate(Struct, kw_only=True):
     """The fields that the OpenAI routes lack, or read otherwise."""
 
     prompt: str | list[int] | None = None
+    adapter: str | None = None  # unlike an unknown `model`, never the base model: see `workers.lora`
     stream: bool = True
     stream_interval: Annotated[int, Meta(ge=1)] = 1
     logprobs: int | None = None

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from tailrace.ipc.generation import Grammar, Sampling
+from tailrace.ipc.lora import PLACEHOLDER_MODELS, not_loaded
 from tailrace.plugins.formatter import Formatter
 from tailrace.workers.chat.builder import configured_dialects
 from tailrace.workers.chat.conversation import Conversation
@@ -40,7 +41,6 @@ _OF_CHAT_ALONE: Json = {
     **dict.fromkeys(("prompt_token_ids", "truncate_prompt_tokens")),
 }
 _NO_LIMIT = 2**30
-_PLACEHOLDERS = ("default", "dummy")  # the second is what huggingface_hub sends when it is given no model
 _SAMPLING = (
     *("min_tokens", "temperature", "top_p", "min_p", "seed", "stop_token_ids", "ignore_eos"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
@@ -125,7 +125,7 @@ class SamplingFields(Struct, kw_only=True):
         return {
             "formatter": formatter if name is None else context.plugins.new_formatter(name),
             "stream": bool(self.stream),
-            "model": model_name(self.model, context),
+            "model": self.model if _names_adapter(self.model, context) else model_name(self.model, context),
             "stop": [self.stop] if isinstance(self.stop, str) else self.stop or [],
             "include_stop_str_in_output": bool(self.include_stop_str_in_output),
             "skip_special_tokens": self.skip_special_tokens is not False,
@@ -219,13 +219,20 @@ def thinking_budget(conversation: Conversation, context: Context) -> int | None:
 
 
 def model_name(asked: str | None, context: Context) -> str:
-    """Any name will do, unless the operator has said which ones clients must use."""
+    """Any name will do, unless there may be LoRA adapters, or the operator has said which ones clients must use."""
     names = context.settings.model_names
-    if asked in names:
+    if asked and (asked in names or asked in context.adapters):
         return asked
-    if context.settings.served_model_name and asked and asked not in _PLACEHOLDERS:
+    if asked and _names_adapter(asked, context):
+        raise RefusalError(404, not_loaded(asked))
+    if context.settings.served_model_name and asked and asked not in PLACEHOLDER_MODELS:
         raise RefusalError(404, f"the model {asked[:200]!r} does not exist; this server has {', '.join(names)}")
     return names[0]
+
+
+def _names_adapter(asked: str | None, context: Context) -> bool:
+    """One that may not be loaded: for a job, the scheduler finds that out."""
+    return context.settings.enable_lora and asked not in (None, "", *PLACEHOLDER_MODELS, *context.settings.model_names)
 
 
 def as_token_ids(name: str, values: object) -> list[int]:

@@ -9,7 +9,10 @@ from tailrace.workers.protocols.openai.fields import model_name
 def models(call: Call, context: Context) -> Reply:
     shared = {"object": "model", "created": call.created, "owned_by": "tailrace", "root": context.settings.model}
     shared["max_model_len"] = context.model.max_model_len
+    names = context.settings.model_names
+    cards = {name: {"id": name, **shared} for name in names}
+    for name, folder in context.adapters.items():
+        cards[name] = {"id": name, **shared, "root": folder, "parent": names[0]}
     if asked := call.headers.get("model"):
-        return Reply(msgspec.json.encode({"id": model_name(asked, context), **shared}))
-    listed = [{"id": name, **shared} for name in context.settings.model_names]
-    return Reply(msgspec.json.encode({"object": "list", "data": listed}))
+        return Reply(msgspec.json.encode(cards[model_name(asked, context)]))
+    return Reply(msgspec.json.encode({"object": "list", "data": list(cards.values())}))

@@ -10,6 +10,7 @@
 #include "gated_norm.h"
 #include "int4.h"
 #include "linear.h"
+#include "lora.h"
 #include "mla.h"
 #include "pack.h"
 #include "routing.h"
@@ -125,6 +126,8 @@ PyMethodDef methods[] = {
     method<scan<false>>("mamba2"),
     method<gated_norm>("gated_norm"),
     method<mla>("mla"),
+    method<lora::add>("add_lora"),
+    method<lora::activate>("activate"),
     method<log_softmax>("log_softmax"),
     method<sample>("sample"),
     {},

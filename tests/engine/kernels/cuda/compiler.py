@@ -21,6 +21,7 @@ GPUS = {86: Gpu(82, 99 * 1024, False), 90: Gpu(132, HOPPER_SHARED_MEMORY, True, 
 def backend_for(architecture, dtype=torch.bfloat16, **options):
     backend = CudaBackend(torch.device("cpu"), dtype, **options)
     backend.gpu, backend.recurrent = GPUS[architecture], CudaRecurrent(GPUS[architecture])
+    backend.lora.gpu = backend.gpu
     return backend
 
 

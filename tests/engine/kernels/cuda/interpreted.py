@@ -11,6 +11,7 @@ from tests.engine.executor.rig import Engine
 from tests.engine.kernels.cuda import interpreter
 from tests.engine.kernels.cuda.agreement import SPECS, Arithmetic, Attention, Experts, Sampling
 from tests.engine.kernels.cuda.invariance import Invariance
+from tests.engine.kernels.cuda.lora import Lora
 from tests.engine.kernels.cuda.mla import LatentAttention
 from tests.engine.kernels.cuda.quantized import Quantized, scaled_mm
 from tests.engine.kernels.cuda.recurrent import Recurrent
@@ -42,7 +43,7 @@ class TestAttentionAndExperts(Attention, Experts):
         self.test_experts_with_each_tile(backend, "biased", range(2, 5), 5, 2)
 
 
-class TestRecurrentAndLatent(Recurrent, LatentAttention):
+class TestRecurrentLatentAndLora(Recurrent, LatentAttention, Lora):
     @pytest.fixture
     def backend(self, request):
         """The interpreter is slow, so each case gets one precision."""
