@@ -13,6 +13,7 @@ class Route:
     method: Literal["GET", "POST"] | None  # None: it is not served over HTTP
     handler: str  # "module:function" under workers/protocols/. A worker imports it when it is first asked for.
     errors: ErrorShape = OPENAI_ERRORS
+    task: Literal["generate", "embed", "score"] | None = "generate"  # what the model must be for; None: anything
     headers: tuple[str, ...] = (
         "content-type",
         "x-request-id",
@@ -27,14 +28,17 @@ ROUTES = {
     "/v1/responses/input_tokens": Route("POST", "openai.responses.request:input_tokens", RESPONSES_ERRORS),
     "/v1/messages": Route("POST", "anthropic.messages:messages", ANTHROPIC_ERRORS),
     "/v1/messages/count_tokens": Route("POST", "anthropic.messages:count_tokens", ANTHROPIC_ERRORS),
-    "/v1/models": Route("GET", "openai.models:models"),
-    "/tokenize": Route("POST", "openai.tokenize:tokenize"),
-    "/detokenize": Route("POST", "openai.tokenize:detokenize"),
+    "/v1/embeddings": Route("POST", "pooling.embeddings:embeddings", task="embed"),
+    **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), Route("POST", "pooling.scores:rerank", task="score")),
+    **dict.fromkeys(("/score", "/v1/score"), Route("POST", "pooling.scores:score", task="score")),
+    "/v1/models": Route("GET", "openai.models:models", task=None),
+    "/tokenize": Route("POST", "openai.tokenize:tokenize", task=None),
+    "/detokenize": Route("POST", "openai.tokenize:detokenize", task=None),
     "/invocations": Route("POST", "lmi.invocations:invocations"),
     "/": Route("POST", "lmi.invocations:text_generation"),
     "/generate": Route("POST", "lmi.invocations:text_generation"),
     "/generate_stream": Route("POST", "lmi.invocations:text_generation"),
     "generate": Route(None, "native.generate:generate"),
     "_grpc/Generate": Route(None, "grpc.request:read_request"),
-    "_grpc/GetModelInfo": Route(None, "grpc.model_info:describe_model"),
+    "_grpc/GetModelInfo": Route(None, "grpc.model_info:describe_model", task=None),
 }

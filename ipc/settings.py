@@ -4,7 +4,7 @@ A new setting is one field of `Settings`. Its flag, variable, key in a file, `LL
 made from its type and its `About`. A rule that involves two settings goes in `check`.
 """
 
-from typing import Annotated, Literal, Self, get_type_hints
+from typing import Annotated, Any, Literal, Self, get_type_hints
 
 from msgspec import Meta, Struct, structs
 
@@ -18,6 +18,12 @@ Port = Annotated[int, Meta(ge=0, le=65535)]
 Seed = Annotated[int, Meta(ge=0, le=2**62)]
 Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 _DTYPE_ALIASES = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
+_TASK_ALIASES = {
+    "none": "auto",
+    "text-generation": "generate",
+    "classify": "score",
+    **dict.fromkeys(("embedding", "text-embedding", "feature-extraction"), "embed"),
+}
 _QUANTIZATION_ALIASES = {  # vLLM also names a format by the kernel that it would use
     "none": None,
     **dict.fromkeys(("awq_marlin", "auto_awq"), "awq"),
@@ -47,6 +53,21 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             lmi_variable="HF_MODEL_ID",
         ),
     ]
+    task: Annotated[
+        Literal["auto", "generate", "embed", "score"],
+        About(
+            "model",
+            "what the model is for; its files say, as a rule",
+            aliases=("convert",),
+            llm_aliases=("convert",),
+            value_aliases=_TASK_ALIASES,
+        ),
+    ] = "auto"
+    runner: Annotated[Literal["auto", "generate", "pooling"], About("model", "pooling: embed or score")] = "auto"
+    pooler_config: Annotated[
+        dict[str, Any], About("model", 'how to pool, as {"pooling_type": "MEAN", "use_activation": false}')
+    ] = {}
+    hf_overrides: Annotated[dict[str, Any], About("model", "the keys that vLLM needs to embed or score")] = {}
     revision: Annotated[str | None, About("model", "the branch, tag or commit on the hub")] = None
     download_dir: Annotated[
         str | None, About("model", "keep downloads here (default: the hub's cache)", hosts="first")

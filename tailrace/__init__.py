@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from tailrace.api.llm import LLM as LLM
     from tailrace.api.llm_arguments import KvCacheConfig as KvCacheConfig
     from tailrace.api.lora import LoRARequest as LoRARequest
+    from tailrace.api.pooling import PoolingParams as PoolingParams
     from tailrace.api.request_output import RequestOutput as RequestOutput
     from tailrace.api.sampling import GuidedDecodingParams as GuidedDecodingParams
     from tailrace.api.sampling import SamplingParams as SamplingParams
@@ -48,6 +49,7 @@ _NAMES = {
     "api.llm": "LLM",
     "api.llm_arguments": "KvCacheConfig",
     "api.lora": "LoRARequest",
+    "api.pooling": "PoolingParams",
     "api.request_output": "RequestOutput",
     "api.sampling": "GuidedDecodingParams SamplingParams",
     "errors": "BadRequestError EngineError RequestError",

@@ -101,7 +101,7 @@ class Rig:
     def __init__(
         self, trace=([],), *, model=SMALL, plugins=(), workers=1, capacity=None, race=0, rank=None, **settings
     ):
-        self.settings = Settings(model=model_folder(model), served_model_name=[model], replay="trace", **settings)
+        self.settings = Settings(model=model_folder(model), served_model_name=[model], **{"replay": "trace"} | settings)
         self.model = _resolve(encode(self.settings))
         self.tokenizer = _tokenizer(self.model.tokenizer_folder, self.model.chat_template)
         self.capacity = capacity or plans.Capacity(num_blocks=2**20, max_num_batched_tokens=2**20)

@@ -6,8 +6,9 @@ The figures are rounded up from what the objects take in CPython, and include th
 from dataclasses import dataclass
 from typing import Any
 
+from tailrace.ipc.pooling import Pooling
 from tailrace.workers.account import BYTES_PER_PIXEL_BYTE
-from tailrace.workers.job import Call, Job
+from tailrace.workers.job import Call, Job, PoolingJob
 
 _BYTES_PER_BODY_VALUE = 64  # a number of two characters becomes an object, and a place in a list
 _BYTES_PER_CHOICE = 4096
@@ -38,7 +39,7 @@ def cost_of(job: Job) -> Cost:
     holds_output = not (job.stream and formatter._forgets_deltas and job.num_samples == job.n)
     num_tokens = sum(len(prompt.token_ids) for prompt in job.prompts)
     arrays = (array for prompt in job.prompts for image in prompt.images for array in image.arrays.values())
-    inputs = len(job.prompts) * job.num_samples * _BYTES_PER_CHOICE + num_tokens * _BYTES_PER_PROMPT_TOKEN
+    inputs = prompts_size(len(job.prompts) * job.num_samples, num_tokens)
     images = sum(len(array.data) for array in arrays) * BYTES_PER_PIXEL_BYTE
     echoes = num_tokens * job.n * _BYTES_PER_ECHOED_TOKEN if formatter._repeats_prompt else 0
     per_choice = _BYTES_PER_PROMPT_LOGPROB if holds_output else _BYTES_PER_SENT_PROMPT_LOGPROB
@@ -47,6 +48,15 @@ def cost_of(job: Job) -> Cost:
     per_logprob = _BYTES_PER_LOGPROB if holds_output else _BYTES_PER_SENT_LOGPROB
     per_token = _BYTES_PER_OUTPUT_TOKEN + _per_position(job.num_top_logprobs) * per_logprob
     return Cost(inputs, images, echoes, scores, num_scores * _BYTES_PER_PROMPT_LOGPROB, per_token, holds_output)
+
+
+def prompts_size(num_choices: int, num_tokens: int) -> int:
+    return num_choices * _BYTES_PER_CHOICE + num_tokens * _BYTES_PER_PROMPT_TOKEN
+
+
+def results_size(job: PoolingJob, pooling: Pooling) -> int:
+    """Each result is float32, in the log and in the worker; and the answer is held as its rows and as their sum."""
+    return 2 * (len(job.prompts) * 4 * pooling.size + job.answer_bytes)
 
 
 def num_certain_tokens(job: Job, max_model_len: int) -> int:

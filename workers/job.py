@@ -1,8 +1,8 @@
 """What a route's handler is given, and what it makes of it.
 
-A handler is a function `(Call, Context) -> Job | Reply`. It raises `ValueError` to refuse a request. It may run on a
-thread, and runs again if the request moves to another worker or to another place in this one (see `preparing`). So it
-reads no clock, draws no random number, and leaves the call as it found it.
+A handler is a function `(Call, Context) -> Job | PoolingJob | Reply`. It raises `ValueError` to refuse a request. It
+may run on a thread, and runs again if the request moves to another worker or to another place in this one (see
+`preparing`). So it reads no clock, draws no random number, and leaves the call as it found it.
 """
 
 from collections.abc import Callable
@@ -159,4 +159,14 @@ class Job(JobOptions):
     runs_user_code: bool = False  # in its parsers or inside a formatter of ours; `Worker` checks `formatter` itself
 
 
-Handler = Callable[[Call, Context], Job | Reply]
+@dataclass
+class PoolingJob:
+    """A request for a vector or a score for each prompt. Its handler has checked the prompts."""
+
+    prompts: list[Prompt]
+    cache_salt: str | None
+    write: Callable[[list[bytes], dict[str, int]], bytes]  # the answer in JSON, from the results and the usage
+    answer_bytes: int  # at most
+
+
+Handler = Callable[[Call, Context], Job | PoolingJob | Reply]

@@ -29,7 +29,11 @@ def check_job(job: Job, model: ModelInfo) -> None:
     _check_range("the number of stop strings", len(job.stop), 0, MAX_STOPS)
     for stop in job.stop:
         _check_range("the length of a stop string", len(stop), 1, MAX_STOP_LENGTH)
-    _check_range("the length of cache_salt", len(job.cache_salt or ""), 0, MAX_SALT_LENGTH)
+    check_salt(job.cache_salt)
+
+
+def check_salt(cache_salt: str | None) -> None:
+    _check_range("the length of cache_salt", len(cache_salt or ""), 0, MAX_SALT_LENGTH)
 
 
 def check_choices(num_prompts: int, n: int, best_of: int | None) -> None:

@@ -32,11 +32,22 @@ def choose_adapter(job: Job, call: Call, context: Context) -> None:
         job.adapter = job.model = name
 
 
+def refuse_adapter(call: Call) -> None:
+    if any(_names_beside_model(call)):
+        raise ValueError("LoRA adapters are not supported for models that embed or score")
+
+
 def _names_given(job: Job, call: Call, context: Context) -> Iterator[str]:
     """LMI's clients give "" for the base model."""
-    body, headers = call.body, call.headers
     if job.model is not None and job.model not in context.settings.model_names:
         yield job.model
+    if call.headers.get("model") in context.adapters:  # in LMI's paths, where any other name may mean the base model
+        yield call.headers["model"]
+    yield from _names_beside_model(call)
+
+
+def _names_beside_model(call: Call) -> Iterator[str]:
+    body, headers = call.body, call.headers
     parameters = body.get("parameters")
     for fields in (body, parameters) if isinstance(parameters, dict) else (body,):
         if refused := next(filter(fields.get, _REFUSED_FIELDS), None):
@@ -50,8 +61,6 @@ def _names_given(job: Job, call: Call, context: Context) -> Iterator[str]:
     yield headers.get("adapter", "")
     yield headers.get("x-amzn-sagemaker-adapter-identifier", "")
     yield from map(str.strip, _IN_CUSTOM_ATTRIBUTES.findall(headers.get("x-amzn-sagemaker-custom-attributes", "")))
-    if headers.get("model") in context.adapters:  # in LMI's paths, where any other name may stand for the base model
-        yield headers["model"]
 
 
 def _refusal(job: Job, status: int, message: str) -> RefusalError:

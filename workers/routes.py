@@ -8,6 +8,12 @@ from tailrace.workers.chat.builder import configured_dialects
 from tailrace.workers.job import Context, Handler, RefusalError
 from tailrace.workers.protocols.lmi.invocations import check_lmi_settings
 
+_KINDS = {
+    "generate": "a model that generates text, as on /v1/chat/completions",
+    "embed": "an embedding model, for /v1/embeddings",
+    "score": "a reranker, for /v1/rerank and /score",
+}
+
 
 @cache
 def find_handler(route: str) -> Handler:
@@ -15,6 +21,13 @@ def find_handler(route: str) -> Handler:
         raise RefusalError(404, f"no route is named {route[:100]!r}; there are {', '.join(sorted(ROUTES))}")
     handler: Handler = pkgutil.resolve_name(f"tailrace.workers.protocols.{ROUTES[route].handler}")
     return handler
+
+
+def check_task(route: str, context: Context) -> None:
+    pooling, needed = context.model.pooling, ROUTES[route].task
+    if needed not in (None, task := pooling.task if pooling else "generate"):
+        name = context.settings.model_names[0]
+        raise ValueError(f"{name} is {_KINDS[task]}; {route} needs one that can {needed}")
 
 
 def check_settings(context: Context) -> None:

@@ -15,23 +15,26 @@ from msgspec.structs import replace
 from tailrace.ipc.blame import LOOP, NOBODY
 from tailrace.ipc.client import Error
 from tailrace.ipc.event_log import Events, Submit
+from tailrace.ipc.generation import Sampling
 from tailrace.ipc.pool import MAX_SHORT_BODY_BYTES, Adapters, Assign, Cancel, Grant, ToWorker
 from tailrace.workers.account import DECODED_BODY, IMAGES, Account, reserve
 from tailrace.workers.blame import Blame, Owner
-from tailrace.workers.cost import Cost, cost_of, decoded_size, likely_size, num_certain_tokens
-from tailrace.workers.job import Call, Context, Job, RefusalError, Reply
+from tailrace.workers.cost import Cost, cost_of, decoded_size, likely_size, num_certain_tokens, results_size
+from tailrace.workers.job import Call, Context, Job, PoolingJob, RefusalError, Reply
 from tailrace.workers.limits import check_job
-from tailrace.workers.lora import choose_adapter
+from tailrace.workers.lora import choose_adapter, refuse_adapter
 from tailrace.workers.outbox import Outbox
+from tailrace.workers.pooling_response import PoolingResponse
 from tailrace.workers.preparing import Place, Preparer, WrongPlace, prepare_on_loop, require
 from tailrace.workers.response import Response, Shared, describe
-from tailrace.workers.routes import find_handler
+from tailrace.workers.routes import check_task, find_handler
 from tailrace.workers.trials import Trials
 
 log = logging.getLogger(__name__)
 _MAX_SLICED_BODY_BYTES = 2**21  # decoding a body cannot pause
+_ONE_STEP = Sampling(max_tokens=1)  # so that no step is planned behind the one that pools a prompt
 
-Prepared = tuple[Job, Cost] | Reply
+Prepared = tuple[Job, Cost] | PoolingJob | Reply
 
 
 @dataclass(slots=True)
@@ -58,7 +61,7 @@ class Worker:
         self._trials = Trials(note)
         self._shared = Shared(context, outbox, self.preparer, self._trials, self._end)
         self._open: dict[int, _Open] = {}
-        self._responses: dict[int, Response] = {}  # of those that the scheduler has
+        self._responses: dict[int, Response | PoolingResponse] = {}  # of those that the scheduler has
         outbox.count_open = self._open.__len__
 
     def handle(self, message: ToWorker | Events) -> None:
@@ -148,9 +151,16 @@ class Worker:
     def _prepare(self, request: _Open) -> Prepared:
         call, account = request.call, request.account
         _decode_body(request)
+        handler = find_handler(call.route)
+        check_task(call.route, self._context)
         with account:
-            job = find_handler(call.route)(call, self._context)
+            job = handler(call, self._context)
         if isinstance(job, Reply):
+            return job
+        if isinstance(job, PoolingJob):
+            assert self._context.model.pooling is not None
+            refuse_adapter(call)
+            account.enter("its results", results_size(job, self._context.model.pooling))
             return job
         for adapt in call.adapters:
             adapt(job)
@@ -176,6 +186,12 @@ class Worker:
             outbox.head(request_id, prepared.content_type)
             outbox.data(request_id, 0, prepared.data)
             self._end(request_id, None)
+            return
+        if isinstance(prepared, PoolingJob):
+            self._responses[request_id] = PoolingResponse(request_id, prepared, self._shared)
+            if request.owner is not None:
+                self._trials.note_caught_up(request.owner)
+            outbox.to_scheduler(Submit(request_id, assign.epoch, prepared.prompts, 1, _ONE_STEP, prepared.cache_salt))
             return
         job, cost = prepared
         num_tokens = sum(len(prompt.token_ids) for prompt in job.prompts)

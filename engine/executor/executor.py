@@ -19,6 +19,7 @@ from tailrace.engine.executor.lora.active import ActiveAdapters
 from tailrace.engine.executor.lora.store import AdapterStore
 from tailrace.engine.executor.model_runner import ModelRunner
 from tailrace.engine.executor.mrope_positions import MropePositions
+from tailrace.engine.executor.pooler import Pooler
 from tailrace.engine.executor.prompt_logprobs import PromptLogprobs
 from tailrace.engine.executor.sampling.sampler import Sampler, SamplerOutput
 from tailrace.engine.executor.spec_decode.drafter import Drafter
@@ -47,6 +48,9 @@ class Executor:
         self._adapters = ActiveAdapters(runner.model, runner.batch, adapters) if runner.model.lora else None
         if self._adapters:
             self._listeners.append(self._adapters)
+        self._pooler = Pooler(runner, head) if (head := runner.model.pooling_head) else None
+        if self._pooler:
+            self._listeners.append(self._pooler)
         if sampler:
             self._listeners.append(sampler)
         self._last_drawn: Tensor | None = None  # the last step's tokens on the device, until the host has seen them
@@ -64,6 +68,9 @@ class Executor:
             rows.states = RowStates(np.array(plan.state_sources), np.array(plan.state_targets).T)
         add_drafts(rows, plan.num_drafts, self._drafters, self._runner.group, self._runner.device)
         hidden = self._forward(step, rows)
+        if self._pooler:
+            step.pooled = self._pooler.pool(rows, hidden)
+            return step
         if self._adapters:
             step.errors |= self._adapters.errors(rows)
         step.prompt_logprobs = self._prompt_logprobs.compute(rows, hidden)
@@ -108,6 +115,8 @@ class Executor:
         runner = self._runner
         if self._mrope:
             rows.rotary_rows = self._mrope.rotary_rows(rows)
+        if self._pooler:
+            rows.rotary_rows = self._pooler.position_rows(rows)
         if not self._images.are_pending(rows):
             return runner.forward(rows, self._last_drawn)
         token_ids, paged = runner.eager_inputs(rows, self._last_drawn)

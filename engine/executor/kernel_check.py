@@ -39,7 +39,8 @@ def check_kernels(model: Model, max_tokens: int, max_sequences: int, max_model_l
         for lengths in steps:
             token_ids = torch.randint(model.vocab_size, (sum(lengths),), generator=random, device=backend.device)
             hidden = model.forward(model.embed(token_ids), _batch(prefix, lengths, backend.device), caches)
-            model.logits(hidden[:_MAX_DRAWS])
+            if model.has_logits:
+                model.logits(hidden[:_MAX_DRAWS])
         if model.group.rank == 0:
             _sample(backend, model.vocab_size)
 

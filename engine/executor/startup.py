@@ -78,9 +78,9 @@ def _load_rank(start: Start, on_progress: Callable[[int, int], None]) -> Rank:
         num_blocks=0,
         windows=agree_on_groups(start, rendezvous, model, draft),
         max_num_batched_tokens=sizes.tokens_per_step(settings, device.type),
-        max_stretch=model.tower.max_stretch if model.tower else 0,
+        max_stretch=_max_stretch(start, model),
         steps_in_flight=steps_in_flight,
-        max_drafts=sizes.MAX_DRAFTS if steps_in_flight == 1 else 0,
+        max_drafts=sizes.MAX_DRAFTS if steps_in_flight == 1 and not start.model.pooling else 0,
         drafts_need_grammar=settings.speculative is None,
         short_context=model.short_context,
         description=rendezvous.gather("description", f"{device.type}, {backend.name} kernels{threads}")[0],
@@ -100,7 +100,7 @@ def _load_rank(start: Start, on_progress: Callable[[int, int], None]) -> Rank:
     rendezvous.wait_for_all("cached")
     drafters = _speculative_drafters(start, runner, draft_runner)
     constraints = Constraints(start.model, settings.trust_remote_code)
-    if group.rank:
+    if group.rank or start.model.pooling:
         return Rank(runner, Executor(runner), constraints, capacity)
     eos, processed = start.model.eos_token_ids, _reports_processed(start)
     sampler = Sampler(backend, batch.num_slots, model.vocab_size, eos, constraints, reports_processed=processed)
@@ -124,6 +124,12 @@ def _taken_memory(device: torch.device) -> int:
     return total - free
 
 
+def _max_stretch(start: Start, model: Model) -> int:
+    if start.model.pooling and start.model.pooling.needs_whole_prompts:
+        return start.model.max_model_len
+    return model.tower.max_stretch if model.tower else 0
+
+
 def _reports_processed(start: Start) -> bool:
     return start.settings.logprobs_mode == "processed_logprobs"
 
@@ -142,6 +148,7 @@ def _load(
         with_tower=folder == start.model.folder and start.settings.max_images != 0,
         max_step_tokens=sizes.tokens_per_step(start.settings, backend.device.type),
         lora=_lora_slots(start, backend) if folder == start.model.folder and on_progress else None,
+        pooling=start.model.pooling,
         on_progress=on_progress,
     )
 
@@ -174,7 +181,8 @@ def _warm_up(start: Start, model: Model, draft: Model | None, no_cache: Capacity
     for each in filter(None, (model, draft)):
         check_kernels(each, no_cache.max_num_batched_tokens, start.settings.max_num_seqs, start.model.max_model_len)
     torch.cuda.empty_cache()  # of what loading and the check left behind
-    largest = no_cache.max_num_batched_tokens, sizes.max_draws(start.settings)
+    whole = no_cache.max_stretch if start.model.pooling else 0
+    largest = no_cache.max_num_batched_tokens + whole, sizes.max_draws(start.settings)
     batch = InputBatch(start.settings.max_num_seqs, start.model.max_model_len, len(no_cache.windows))
     warm_up(ModelRunner(model, batch, no_cache), *largest, _reports_processed(start))
     if draft:

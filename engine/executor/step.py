@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tailrace.engine.executor.device_copy import Fence
 from tailrace.engine.executor.input_batch import Rows
+from tailrace.engine.executor.pooler import PoolerOutput
 from tailrace.engine.executor.sampling.logprobs import Logprobs
 from tailrace.engine.executor.sampling.sampler import FAILED, SamplerOutput
 from tailrace.ipc.plans import Plan, StepResult
@@ -22,6 +23,7 @@ class Step:
     prompt_logprobs: dict[int, list[Logprobs]] = field(default_factory=dict)  # by row
     logits: Tensor | None = None  # from launch to sampling, if a row samples
     sampled: SamplerOutput | None = None  # from sampling on; its tokens are the host's copy
+    pooled: PoolerOutput | None = None  # in place of those two, if the model pools
     fence: Fence | None = None  # from sampling on
 
     def finish(self) -> StepResult:
@@ -35,6 +37,8 @@ class Step:
                 result.broken_rows = _broken_rows(self.rows, self.sampled.peaks)
         else:
             result.token_ids = [[] for _ in self.plan.sequence_ids]
+        if self.pooled:
+            self.pooled.report(result)
         for row, parts in self.prompt_logprobs.items():
             result.prompt_logprobs[row] = [logprob for part in parts for logprob in part.read()]
         return result

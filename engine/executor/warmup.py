@@ -22,8 +22,9 @@ def warm_up(runner: ModelRunner, num_tokens: int, num_draws: int, reports_proces
     batch = runner.batch
     lengths = [min(batch.max_model_len, num_tokens - start) for start in range(0, num_tokens, batch.max_model_len)]
     with _dummy_rows(runner, lengths[: batch.num_slots]) as rows:
-        logits = runner.logits(runner.forward(rows)[:num_draws])
-        if runner.group.rank == 0:
+        hidden = runner.forward(rows)
+        logits = runner.logits(hidden[:num_draws]) if runner.model.has_logits else None
+        if logits is not None and runner.group.rank == 0:
             vocab_size = runner.model.vocab_size
             sampler = Sampler(runner.backend, batch.num_slots, vocab_size, [], reports_processed=reports_processed)
             sampler.start(rows.slots[0], _dummy_sequence(0, 1))

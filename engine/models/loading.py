@@ -12,12 +12,14 @@ from tailrace.engine.kernels.backend import Backend
 from tailrace.engine.layers import Loader
 from tailrace.engine.layers.lora import LoraSlots
 from tailrace.engine.models.model import Model
+from tailrace.engine.models.pooled import load_pooled
 from tailrace.engine.models.registry import FAMILIES, architecture, find_family
 from tailrace.engine.models.skipped import AUDIO_TOWERS, TOWERS, refuse_unread
 from tailrace.engine.models.wrapper import has_tower, load_decoder, load_with_tower, wraps_a_family
 from tailrace.engine.quantization import select_format
 from tailrace.engine.weights import Checkpoint, RandomWeights
 from tailrace.ipc.checkpoint import quantization_config, read_config
+from tailrace.ipc.pooling import Pooling
 
 
 def load_model(
@@ -32,6 +34,7 @@ def load_model(
     with_tower: bool = True,
     max_step_tokens: int | None = None,
     lora: LoraSlots | None = None,
+    pooling: Pooling | None = None,
     on_progress: Callable[[int, int], None] | None = None,
 ) -> Model:
     """This rank's shard, for positions below `max_model_len`. `on_progress` is told (parts done, parts in all)."""
@@ -42,6 +45,8 @@ def load_model(
     weights = RandomWeights(backend.device, _declared_dtype(raw)) if dummy else Checkpoint(folder)
     loader = Loader(folder, weights, checkpoint_format, backend, group, max_model_len, on_progress)
     loader = replace(loader, is_expert_parallel=expert_parallel, lora=lora)
+    if pooling:
+        return load_pooled(raw, loader, pooling)
     if with_tower and wraps_a_family(raw) and has_tower(raw):
         model = load_with_tower(raw, loader, max_step_tokens or max_model_len)
         refuse_unread(weights.unread, raw, AUDIO_TOWERS)

@@ -8,6 +8,7 @@ from torch import Tensor
 from tailrace.engine.distributed.group import RankGroup
 from tailrace.engine.kernels.backend import Backend, LayerCache, PagedBatch
 from tailrace.engine.layers.lora import LoraSlots
+from tailrace.engine.layers.pooling import PoolingHead
 from tailrace.engine.models.vision.tower import Tower
 from tailrace.ipc.cache_spec import CacheSpec, Full, Latent, State, Window
 from tailrace.ipc.generation import Image
@@ -25,10 +26,15 @@ class Model(ABC):
     is_capturable: bool  # no host wait or data-dependent shape of its own, so it may go in a CUDA graph
     is_batch_invariant = True  # on a back end that is
     tower: Tower | None = None
+    pooling_head: PoolingHead | None = None  # if it embeds or scores, and generates nothing
     lora: LoraSlots | None = None  # with --enable-lora
     # LongRoPE turns every token of a longer sequence than this by other frequencies, whose rows follow this many in the
     # rotary table. So the scheduler computes a sequence again when it outgrows this length, as transformers does.
     short_context: int | None = None
+
+    @property
+    def has_logits(self) -> bool:
+        return self.pooling_head is None or self.pooling_head.pooling.answer_tokens is not None
 
     def new_caches(self, num_blocks: int, num_state_slots: int = 1) -> list[LayerCache]:
         """One for each of `cache_specs`, all in one group. A server's come from `CacheLayout`."""

@@ -5,7 +5,7 @@ order, so a block may be given away while a step that writes to it is still in f
 later.
 """
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from itertools import count
 
@@ -70,9 +70,10 @@ class Batcher:
             self._totals.finished[reason] = self._totals.finished.get(reason, 0) + 1
             self._latencies.finished(sequence)
 
-    def requests_in_flight(self) -> list[Request]:
+    def requests_in_flight(self) -> Counter[Request]:
+        """Each with its number of rows."""
         sequences = (self.running.get(sequence_id) for plan in self.in_flight for sequence_id in plan.sequence_ids)
-        return list(dict.fromkeys(sequence.request for sequence in sequences if sequence))
+        return Counter(sequence.request for sequence in sequences if sequence)
 
     def forget_ranks(self) -> None:
         self.preempt(self.running.values())

@@ -142,7 +142,7 @@ class Scheduler:
             return
         under_way = self._batcher.requests_in_flight()
         if self.ranks.capacity is not None:
-            under_way += self._compiling.values()
+            under_way.update(self._compiling.values())
         self.ranks.replace(incarnation + 1)
         self._batcher.forget_ranks()
         self.kv_connector.forget_ranks()

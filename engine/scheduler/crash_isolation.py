@@ -4,7 +4,7 @@ A request that was running at two crashes, and got no further between them, is a
 alone: one that gets past the point where it stood is cleared, and one under which the ranks die again is the culprit.
 """
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 
 from tailrace.engine.scheduler.sequence import Request, State
 
@@ -27,13 +27,16 @@ class CrashIsolation:
         """The one request that may run now, if there are suspects."""
         return next(iter(self._in_turn), None)
 
-    def crashed(self, running: Iterable[Request]) -> list[Request]:
-        """The ranks died while they were running these requests. Returns the culprits."""
+    def crashed(self, running: Mapping[Request, int]) -> list[Request]:
+        """The ranks died while they were running so many rows of these requests. Returns the culprits."""
         culprits = []
-        for request in running:
+        for request, num_rows in running.items():
             request.num_crashes = 1 if _is_proven(request) else request.num_crashes + 1
             num_unfinished = sum(sequence.state is not State.FINISHED for sequence in request.sequences)
-            request.log_length_to_clear = request.num_events + _EVENTS_TO_CLEAR * num_unfinished
+            # Of thousands of inputs to embed, only those in the step can be at fault, and they run again first.
+            has_one_event_each = request.submit.sampling.max_tokens == 1
+            num_events = num_rows if has_one_event_each else _EVENTS_TO_CLEAR * num_unfinished
+            request.log_length_to_clear = request.num_events + num_events
             if request is self.alone and request.num_crashes > _CRASHES_TO_SUSPECT:
                 culprits.append(request)
             elif request.num_crashes >= _CRASHES_TO_SUSPECT:

@@ -5,9 +5,12 @@ import numbers
 import operator
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self, overload
 
+from tailrace.api import pooling
 from tailrace.api.lora import LoRARequest
+from tailrace.api.pooling import EmbeddingRequestOutput, PoolingParams, ScoringRequestOutput
 from tailrace.api.postprocessors import UnreachableError, place
 from tailrace.api.request_output import RequestOutput
 from tailrace.api.sampling import NEUTRAL, SamplingParams, plain_fields, request_fields
@@ -80,13 +83,11 @@ class Calls:
         **options: Any,
     ) -> RequestOutput | list[RequestOutput]:
         """One prompt gives one result; several give a list in their order. `options` are those of `generate_async`."""
-        if not isinstance(inputs, str | Mapping):
-            inputs = inputs.tolist() if hasattr(inputs, "tolist") else list(inputs)
-        is_one = not isinstance(inputs, list) or (bool(inputs) and isinstance(inputs[0], numbers.Integral))
+        prompts, is_one = _as_list(inputs)
         results = _run_all(
             self._session,
             lambda prompt, params, lora: self.generate_async(prompt, params, lora, **options),
-            [inputs] if is_one else inputs,
+            prompts,
             sampling_params,
             lora_request,
             use_tqdm,
@@ -138,6 +139,32 @@ class Calls:
         fields = {name: options.pop(name) for name in _CHAT_OPTIONS & options.keys()}
         fields |= {"messages": messages, "add_special_tokens": False}  # the template writes its own
         return self._submit(as_plain(fields), sampling_params, streaming, **options)
+
+    def embed(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        pooling_params: PoolingParams | None = None,
+        use_tqdm: bool = True,
+        **options: Any,
+    ) -> list[EmbeddingRequestOutput]:
+        """A result for each prompt, in a list even for one. `options` are fields of `PoolingParams`."""
+        params = replace(pooling_params or PoolingParams(), **options)
+        return pooling.embed(self._session, map(_read_prompt, _as_list(prompts)[0]), params, use_tqdm)
+
+    def score(
+        self,
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
+        /,
+        *,
+        pooling_params: PoolingParams | None = None,
+        use_tqdm: bool = True,
+        **options: Any,
+    ) -> list[ScoringRequestOutput]:
+        """Scores one query against each document, or each query against its own."""
+        params = replace(pooling_params or PoolingParams(), **options)
+        return pooling.score(self._session, queries, documents, params, use_tqdm)
 
     def _submit(
         self,
@@ -205,6 +232,14 @@ class Calls:
 
     def _find_tokenizer(self) -> Any:
         raise NotImplementedError
+
+
+def _as_list(inputs: Any) -> tuple[list[Any], bool]:
+    """The prompts, and whether it was one by itself."""
+    if not isinstance(inputs, str | Mapping):
+        inputs = inputs.tolist() if hasattr(inputs, "tolist") else list(inputs)
+    is_one = not isinstance(inputs, list) or (bool(inputs) and isinstance(inputs[0], numbers.Integral))
+    return [inputs] if is_one else inputs, is_one
 
 
 def _read_prompt(inputs: Any) -> str | list[int]:

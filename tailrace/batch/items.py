@@ -14,7 +14,15 @@ from tailrace.ipc.textfile import is_text, numbered_lines
 
 Json = dict[str, Any]
 
-_CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+# By the field that tells a request's route where it has no `url`.
+_URLS = {
+    "messages": "/v1/chat/completions",
+    "prompt": "/v1/completions",
+    "input": "/v1/embeddings",
+    "query": "/v1/rerank",
+    "queries": "/v1/score",
+}
+_KNOWN_URLS = ", ".join(_URLS.values())
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".xls", ".xlsx", ".parquet")
 _BINARY_STARTS = ("PK\x03\x04", "\x1f\udc8b", "%PDF-", "PAR1", "{\\rtf")
@@ -84,12 +92,12 @@ def _read_request(text: str, item: Item) -> tuple[str, str] | None:
         return "invalid_request", "a request must be a JSON object"
     item.custom_id, body = request.get("custom_id"), request.get("body")
     if not isinstance(body, dict):
-        return "invalid_request", 'a request needs a "body" object, which holds its "messages" or its "prompt"'
+        return "invalid_request", 'a request needs a "body" object, which holds its "messages", "prompt" or "input"'
     if str(request.get("method") or "POST").upper() != "POST":
         return "invalid_method", 'the "method" must be POST'
-    url = request.get("url") or (_CHAT if "messages" in body else _COMPLETIONS)
-    item.url = next((known for known in (_CHAT, _COMPLETIONS) if url in (known, known.removeprefix("/v1"))), "")
+    url = request.get("url") or next((url for name, url in _URLS.items() if name in body), _URLS["prompt"])
+    item.url = next((known for known in _URLS.values() if url in (known, known.removeprefix("/v1"))), "")
     if not item.url:
-        return "invalid_url", f'the "url" must be {_CHAT} or {_COMPLETIONS}, not {str(url)[:100]}'
+        return "invalid_url", f'the "url" must be one of {_KNOWN_URLS}, not {str(url)[:100]}'
     item.body = {name: value for name, value in body.items() if name not in ("stream", "stream_options")}
     return None

@@ -33,8 +33,6 @@ _ALREADY_SO: dict[str, tuple[object, ...]] = {
     "cpu_offload_gb": (0,),
     "tokenizer_mode": ("auto",),
     "model_impl": ("auto",),
-    "task": ("auto", "generate", "text-generation"),
-    "runner": ("auto", "generate"),
     "num_scheduler_steps": (1,),
     "chat_template_content_format": ("auto",),
     "distributed_executor_backend": ("mp", "uni"),

@@ -1,13 +1,18 @@
 """Finds a model's files, and reads what every process needs to know about it."""
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+from msgspec.structs import replace
 
 from tailrace.ipc.checkpoint import read_config, read_json, text_config
 from tailrace.ipc.lora import adapters_beside, read_lora_modules
 from tailrace.ipc.model import ModelInfo
 from tailrace.ipc.settings import Settings
+from tailrace.launcher.pooling import find_pooling, trained_lengths
+from tailrace.launcher.sentence_transformers import read_stages
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja"]
 _NOT_OURS = ["*/*", "consolidated*", "trainer_state.json"]  # other runtimes' copies, and logs of training
@@ -25,6 +30,10 @@ def resolve_model(settings: Settings) -> ModelInfo:
     config, generation = text_config(read_config(folder)), read_json(folder, "generation_config.json")
     if not isinstance(config.get("vocab_size"), int):
         raise ValueError(f"the config.json of {settings.model} has no vocab_size: it is not a language model")
+    pooling = find_pooling(settings, folder, tokenizer_folder, config)
+    context = (
+        _pooled_length(folder, tokenizer_folder, config, settings) if pooling else _context_length(config, settings)
+    )
     uses_defaults = settings.generation_config == "auto"
     return ModelInfo(
         folder=folder,
@@ -33,7 +42,8 @@ def resolve_model(settings: Settings) -> ModelInfo:
         adapters=_launch_adapters(folder, settings),
         chat_template=settings.chat_template and _template_text(settings.chat_template),
         vocab_size=config["vocab_size"],
-        max_model_len=_context_length(config, settings),
+        max_model_len=context,
+        pooling=pooling,
         eos_token_ids=_eos_token_ids(generation, config, tokenizer_folder),
         sampling_defaults=_sampling_defaults(generation) if uses_defaults else {},
     )
@@ -63,17 +73,14 @@ def _fetch(name: str, revision: str | None, settings: Settings, with_weights: bo
     from tailrace.launcher.progress import DownloadBar
 
     patterns = _SMALL_FILES + ["*.safetensors"] * with_weights + ["*.py"] * settings.trust_remote_code
+    download = partial(
+        snapshot_download, name, revision=revision, cache_dir=settings.download_dir, tqdm_class=DownloadBar
+    )
     try:
-        return str(
-            snapshot_download(
-                name,
-                revision=revision,
-                cache_dir=settings.download_dir,
-                allow_patterns=patterns,
-                ignore_patterns=_NOT_OURS,
-                tqdm_class=DownloadBar,
-            )
-        )
+        folder = str(download(allow_patterns=patterns, ignore_patterns=_NOT_OURS))
+        if stages := [f"{stage.path}/{each}" for stage in read_stages(folder) if stage.path for each in patterns]:
+            download(allow_patterns=stages)
+        return folder
     except errors.GatedRepoError:
         raise ValueError(f"{name} is gated: accept its terms on the hub, and set HF_TOKEN") from None
     except errors.RevisionNotFoundError:
@@ -92,10 +99,21 @@ def _context_length(config: dict[str, Any], settings: Settings) -> int:
     if trained and rope.get("rope_type", rope.get("type")) in ("yarn", "linear") and not counts_scaling:
         original = rope.get("original_max_position_embeddings") or trained
         trained = max(trained, int(original * (rope.get("factor") or 1)))
+    return _asked_length(settings, trained) or trained or 2048
+
+
+def _pooled_length(folder: str, tokenizer_folder: str, config: dict[str, Any], settings: Settings) -> int:
+    """A model that pools is often trained on fewer tokens than it has positions for."""
+    positions = _context_length(config, replace(settings, max_model_len=None))
+    usual, most = trained_lengths(folder, tokenizer_folder, config, positions)
+    return _asked_length(settings, most) or usual
+
+
+def _asked_length(settings: Settings, most: int | None) -> int | None:
     asked = settings.max_model_len
-    if asked and trained and asked > trained and not settings.replay:
-        raise ValueError(f"--max-model-len is {asked}, but the context of {settings.model} is {trained} tokens")
-    return asked or trained or 2048
+    if asked and most and asked > most and not settings.replay:
+        raise ValueError(f"--max-model-len is {asked}, but the context of {settings.model} is {most} tokens")
+    return asked
 
 
 def _eos_token_ids(generation: dict[str, Any], config: dict[str, Any], tokenizer_folder: str) -> list[int]:

@@ -2,14 +2,19 @@
 
 import argparse
 import sys
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
 from tailrace.cli import client_options
 from tailrace.cli.client_options import Json
+from tailrace.errors import BadRequestError
 
 if TYPE_CHECKING:
+    from tailrace.api.session import Session
     from tailrace.batch.items import Item
+
+_EMBEDDINGS = "/v1/embeddings"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,12 +50,30 @@ def run(arguments: argparse.Namespace) -> None:
         try:
             if unfinished := next(items, None):
                 with client_options.open_session(arguments) as session:
-                    is_templated = first.is_text and client_options.uses_template(session, arguments)
-                    request = partial(_request, arguments, for_text if first.is_text else given, is_templated)
+                    request: Callable[[Item], tuple[str, bytes]]
+                    if first.is_text and _embeds(session):
+                        if given or arguments.system is not None:
+                            raise ValueError("the model embeds, so --system and the flags for sampling do not apply")
+                        request = _embedding_request
+                    else:
+                        is_templated = first.is_text and client_options.uses_template(session, arguments)
+                        request = partial(_request, arguments, for_text if first.is_text else given, is_templated)
                     run_items(chain([unfinished], items), request, session, results, total)
         finally:
             if results.num_rows:
                 print(results.summary(total), file=sys.stderr)
+
+
+def _embeds(session: "Session") -> bool:
+    try:
+        session.ask(_EMBEDDINGS, {"input": "Hello"})
+    except BadRequestError:
+        return False
+    return True
+
+
+def _embedding_request(item: "Item") -> tuple[str, bytes]:
+    return _EMBEDDINGS, client_options.as_json({"input": item.prompt})
 
 
 def _request(arguments: argparse.Namespace, defaults: Json, is_templated: bool, item: "Item") -> tuple[str, bytes]:

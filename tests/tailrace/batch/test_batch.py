@@ -41,7 +41,7 @@ def items(path, data, input_format=None):
 
 
 def test_bad_lines_get_error_rows_and_the_rest_run(server, tmp_path):
-    bad = [b"{oops", b"[1]", b'{"custom_id": "c"}', b'{"url": "/v1/embeddings", "body": {}}', b'{"a": "\xe9"}']
+    bad = [b"{oops", b"[1]", b'{"custom_id": "c"}', b'{"url": "/v1/images", "body": {}}', b'{"a": "\xe9"}']
     refused = b'{"custom_id": 7, "body": {"prompt": [99999]}}'
     (source := tmp_path / "in.jsonl").write_bytes(
         b"\n".join([LINES[0].encode(), b"", *bad, refused, LINES[1].encode()])
