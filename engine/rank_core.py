@@ -30,6 +30,8 @@ class RankCore(ABC):
                     self.answer(command.id)
             case plans.CommandForRanks(plans.ReadAdapter() as command):
                 self.read_adapter(command)
+            case plans.CommandForRanks(plans.Rebuild() as command):
+                self.rebuild(command)
             case kv_transfer.ReadBlocks() | kv_transfer.WritePiece() | kv_transfer.EndWrite():
                 self.transfer_kv(message)
             case _:
@@ -45,6 +47,10 @@ class RankCore(ABC):
 
     def read_adapter(self, command: plans.ReadAdapter) -> None:
         """`answer` the command, now or later. A rank that runs no model has nothing to read."""
+        self.answer(command.id)
+
+    def rebuild(self, command: plans.Rebuild) -> None:
+        """`answer` the command before any later message. A rank that runs no model has nothing to load or free."""
         self.answer(command.id)
 
     def transfer_kv(self, message: kv_transfer.ToRank) -> None:

@@ -86,6 +86,15 @@ def weight_files(folder: str | Path) -> list[Path]:
     raise ValueError(f"{folder} has no .safetensors weights{hint}")
 
 
+def weights_stamp(folder: str | Path) -> str:
+    """It changes when any of the weights' files is written again."""
+    try:
+        states = [(path.name, (state := path.stat()).st_size, state.st_mtime_ns) for path in weight_files(folder)]
+    except OSError as error:
+        raise ValueError(f"cannot read {error.filename}: {error.strerror}") from None
+    return sha256(ascii(states).encode()).hexdigest()
+
+
 def _read_object(path: Path) -> dict[str, Any]:
     try:
         value = json.loads(path.read_bytes())

@@ -12,10 +12,15 @@ The client endpoint takes no API key, so a command that imports code or reads fi
 An `OperatorCommand` crosses it only with the launch's own key: see `client.ByOperator`.
 """
 
+from typing import Literal
+
 from msgspec import Struct
 
 from tailrace.ipc.kv_events import Change
 from tailrace.ipc.status import SchedulerStatus
+
+PauseMode = Literal["abort", "wait", "keep"]
+SleepPart = Literal["weights", "kv_cache"]
 
 
 def _private_tag(name: str) -> str:
@@ -76,9 +81,53 @@ class AdaptersResult(Result, kw_only=True):
     folders: dict[str, str]  # of all the adapters that are now loaded, by name
 
 
+class Pause(Command):
+    """Open requests fail ("abort"), finish first ("wait"), or stand still ("keep"). Only "keep" queues new ones."""
+
+    mode: PauseMode = "abort"
+    clears_cache: bool = True
+
+
+class Resume(Command):
+    pass
+
+
+class Sleep(Command):
+    """A pause in which the ranks give up their memory: that of the weights too at level 2, and always on a GPU."""
+
+    level: Literal[1, 2] = 1
+    mode: PauseMode = "abort"
+
+
+class WakeUp(Command):
+    """The ranks wake, and the pause ends, once both parts have been named. None names both."""
+
+    parts: list[SleepPart] | None = None
+
+
+class ReloadWeights(Command):
+    folder: str  # absolute, and the same on every host
+    stamp: str  # its `checkpoint.weights_stamp`
+    version: str | None = None  # None: the number of reloads so far, this one included
+
+
+class ReadEngineState(Command):
+    pass
+
+
+class EngineState(Result, kw_only=True):
+    """Of any `MaintenanceCommand` that succeeded."""
+
+    is_paused: bool
+    is_sleeping: bool
+    weight_version: str
+    max_model_len: int
+
+
+MaintenanceCommand = Pause | Resume | Sleep | WakeUp | ReloadWeights | ReadEngineState
 AdapterCommand = LoadAdapter | UnloadAdapter | ListAdapters
-OperatorCommand = AdapterCommand
+OperatorCommand = AdapterCommand | MaintenanceCommand | ResetPrefixCache
 ClientCommand = ResetPrefixCache | ReadKvEvents
-ClientResult = Result | KvEventsResult | AdaptersResult
+ClientResult = Result | KvEventsResult | AdaptersResult | EngineState
 SchedulerCommand = ClientCommand | OperatorCommand | ReadStatus
 SchedulerResult = ClientResult | StatusResult

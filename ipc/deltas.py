@@ -36,10 +36,11 @@ class Added(Struct, tag="delta", omit_defaults=True, gc=False):
     token_bytes: list[tuple[int, bytes]] | None = None  # of each id in `logprobs`
 
 
-class Counted(Struct, tag="usage"):
+class Counted(Struct, tag="usage", omit_defaults=True):
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
+    weight_versions: tuple[str, ...] | None = None  # left out for the weights of the launch alone
 
 
 class Postprocessed(Struct, tag="postprocessed", omit_defaults=True):

@@ -1,6 +1,7 @@
 """Messages to and from the scheduler, which keeps each request's event log.
 
 A log holds one `Started`, then `Tokens` or `Pooled` until every choice has finished; or `Failed`, at any point.
+`WeightVersion` may come at any point after `Started`.
 Every worker that a request is given to reads the same events in the same order.
 """
 
@@ -39,6 +40,12 @@ class Pooled(_Event, tag=3):
     data: bytes
 
 
+class WeightVersion(_Event, tag=4):
+    """The events after this one come from these weights, and those before the first from `LAUNCH_VERSION`."""
+
+    version: str
+
+
 class Failed(_Event, tag=2):
     failure: Failure
 
@@ -50,7 +57,7 @@ class PackedEvents(_Event, tag=100):
     data: bytes
 
 
-Event = Started | Tokens | Pooled | Failed | PackedEvents
+Event = Started | Tokens | Pooled | WeightVersion | Failed | PackedEvents
 _decode_events = Decoder[list[Event]](list[Event]).decode
 
 

@@ -8,6 +8,8 @@ from msgspec import Struct
 from tailrace.ipc.pooling import Segments
 from tailrace.ipc.token_ids import TokenIds
 
+LAUNCH_VERSION = "0"  # of the weights that an engine starts with
+
 
 class Grammar(Struct, frozen=True, omit_defaults=True):
     """`json_schema` and `choice` hold JSON text; `grammar` is Lark or GBNF."""

@@ -151,7 +151,24 @@ class ReadAdapter(Command):
     folder: str | None  # None: no sequence will start with it again, so drop the copy
 
 
-RankCommand = CompileGrammar | ReadAdapter
+class NewWeights(Struct, frozen=True):
+    number: int  # from 1, and higher for each attempt
+    folder: str
+    stamp: str
+
+
+class Rebuild(Command):
+    """Come to hold these weights, awake or asleep. No sequence runs meanwhile, and the KV cache may be lost.
+
+    After an error, every rank holds what it held before. Weights last beyond the ranks only once a second `Rebuild`
+    has named them, so that new ranks never start with weights of whose success the scheduler has not heard.
+    """
+
+    weights: NewWeights | None  # None: those of the launch
+    sleep_level: int = 0  # 0 is awake
+
+
+RankCommand = CompileGrammar | ReadAdapter | Rebuild
 
 
 class CommandForRanks(_Message):

@@ -283,6 +283,15 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             takes_many_words=True,
         ),
     ] = []
+    server_dev_mode: Annotated[
+        bool,
+        About(
+            "serving",
+            "let HTTP clients pause the engine and replace its weights (default: VLLM_SERVER_DEV_MODE, or off)",
+            Scope.SERVE,
+            hosts="first",
+        ),
+    ] = False
     api_server_count: Annotated[
         Annotated[int, Meta(ge=1, le=64)] | None,
         About("serving", "processes that share the HTTP port (default: 1, or by the cores with a GPU)", Scope.SERVE),

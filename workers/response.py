@@ -16,7 +16,7 @@ from itertools import chain
 from time import monotonic
 
 from tailrace.ipc.client import Error
-from tailrace.ipc.event_log import Event, Failed, PackedEvents, Started, StopChoice, Tokens, unpacked
+from tailrace.ipc.event_log import Event, Failed, PackedEvents, Started, StopChoice, Tokens, WeightVersion, unpacked
 from tailrace.ipc.pool import Assign
 from tailrace.workers.account import Account
 from tailrace.workers.blame import Owner
@@ -145,6 +145,9 @@ class Response:
     def _read(self, event: Event) -> object:
         if isinstance(event, Failed):
             raise _EngineError(event.failure.status, event.failure.message)
+        if isinstance(event, WeightVersion):
+            self._transcript.note_version(event.version)
+            return None
         assert isinstance(event, Started | Tokens)
         return self._transcript.start(event) if isinstance(event, Started) else self._transcript.advance(event)
 

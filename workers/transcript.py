@@ -12,7 +12,7 @@ from functools import cached_property, partial
 from typing import TypeVar
 
 from tailrace.ipc.event_log import Started, Tokens
-from tailrace.ipc.generation import Logprob
+from tailrace.ipc.generation import LAUNCH_VERSION, Logprob
 from tailrace.plugins.formatter import Delta, RequestInfo, Token, Usage
 from tailrace.workers.best_of import BestOf
 from tailrace.workers.choice import Choice, spell_prompt, speller
@@ -62,6 +62,7 @@ class Transcript:
         self._choices: list[Choice] = []
         self._num_unfinished = len(job.prompts) * job.num_samples
         self._cached_tokens: dict[int, int] = {}
+        self._versions = {0: LAUNCH_VERSION}  # of the weights, by the number of tokens before their first
         self._prompt_tokens: dict[int, list[Token]] = {}
         self._best_of = BestOf(len(job.prompts), job.num_samples, job.n) if job.num_samples > job.n else None
         self._take_delta = job.formatter.format if self._best_of is None else self._best_of.hold
@@ -89,10 +90,14 @@ class Transcript:
         is_heavy = self._cost.holds_output and choice.num_tokens * self._cost.per_token > HEAVY_BYTES
         return self._write(partial(self._take_delta, delta), is_heavy)
 
+    def note_version(self, version: str) -> None:
+        self._versions[sum(choice.num_tokens for choice in self._choices)] = version
+
     def finish(self) -> Iterator[object]:
         """The calls that follow the last choice's end, each made when the one before it is done."""
         job, cost = self._job, self._cost
         num_tokens = sum(choice.num_tokens for choice in self._choices)
+        versions = tuple(version for start, version in self._versions.items() if not start or start < num_tokens)
         if self._best_of is not None:
             winners = self._best_of.winners()
             num_tokens = sum(len(delta.token_ids) for delta in winners)
@@ -100,7 +105,8 @@ class Transcript:
                 yield self._write(partial(job.formatter.format, delta), self._is_heavy(delta.prompt_tokens))
                 if not count % _DELTAS_PER_SLICE:
                     yield self._preparer.wait_for_loop()
-        usage = Usage(sum(len(each.token_ids) for each in job.prompts), num_tokens, sum(self._cached_tokens.values()))
+        num_prompt_tokens = sum(len(each.token_ids) for each in job.prompts)
+        usage = Usage(num_prompt_tokens, num_tokens, sum(self._cached_tokens.values()), versions)
         is_heavy = cost.holds_output and cost.echoes + cost.prompt_logprobs + num_tokens * cost.per_token > HEAVY_BYTES
         yield self._write(partial(job.formatter.finish, usage), is_heavy)
 

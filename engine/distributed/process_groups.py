@@ -3,6 +3,7 @@
 import os
 import socket
 from datetime import timedelta
+from itertools import count
 from pathlib import Path
 
 import psutil
@@ -20,19 +21,21 @@ _MEETING_TIME = timedelta(minutes=30)  # another host may first have to download
 
 
 class Rendezvous:
-    """The ranks of one incarnation find each other, and agree on numbers while they start."""
+    """The ranks of one incarnation find each other, and agree on numbers while they load."""
 
     def __init__(self, start: Start) -> None:
         self._start = start
         self._size = start.settings.tensor_parallel_size
+        self._rounds = count()
         self._store = None if self._size == 1 else _open_store(start)
 
     def gather(self, name: str, text: str) -> list[str]:
         """Every rank's text. It outwaits any collective, since ranks load at their own pace."""
         if self._store is None:
             return [text]
-        self._store.set(f"{name}/{self._start.index}", text)
-        return [self._store.get(f"{name}/{rank}").decode() for rank in range(self._size)]
+        key = f"{next(self._rounds)}/{name}"  # a name comes again when the ranks load new weights
+        self._store.set(f"{key}/{self._start.index}", text)
+        return [self._store.get(f"{key}/{rank}").decode() for rank in range(self._size)]
 
     def least(self, name: str, number: int) -> int:
         return min(map(int, self.gather(name, str(number))))

@@ -29,7 +29,7 @@ class _Layer(NamedTuple):
 class KvTransferWorker:
     """Reads a producer's blocks out as pieces, and writes pieces into a consumer's blocks."""
 
-    def __init__(self, runner: ModelRunner, incarnation: int, send: Callable[[object], object]) -> None:
+    def __init__(self, runner: ModelRunner, incarnation: int, send: Callable[[FromKvTransfer], object]) -> None:
         self._device, self._is_fp8 = runner.device, runner.backend.cache_dtype == FP8
         self._layers = [
             _Layer(cache, runner.model.kv_heads(spec), runner.layout.views[cache.group])

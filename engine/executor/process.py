@@ -9,13 +9,14 @@ import torch
 from tailrace.engine.executor.background import BackgroundJobs
 from tailrace.engine.executor.kv_transfer import KvTransferWorker
 from tailrace.engine.executor.pipeline import Pipeline
+from tailrace.engine.executor.rebuilder import Rebuilder
 from tailrace.engine.executor.startup import Rank, load_rank
 from tailrace.engine.executor.structured_output.compiler import Compiler
 from tailrace.engine.rank_core import RankCore
 from tailrace.ipc import kv_transfer
 from tailrace.ipc.child import Launcher
 from tailrace.ipc.control import Progress, Start
-from tailrace.ipc.plans import CompileGrammar, Plan, ReadAdapter, ToRank
+from tailrace.ipc.plans import CompileGrammar, Plan, ReadAdapter, Rebuild, ToRank
 from tailrace.ipc.sockets import Link, Waiter
 
 
@@ -24,15 +25,34 @@ class ModelRank(RankCore):
 
     def __init__(self, rank: Rank, incarnation: int, index: int, send: Callable[[object], object]) -> None:
         super().__init__(incarnation, index, send)
-        self.pipeline = Pipeline(rank.executor, self.report)
+        self._rebuilder = Rebuilder(rank)
+        self._use(rank)
         self.compiler = Compiler(rank.constraints)
         self.adapter_reads = BackgroundJobs("adapter", 1)  # by command; one thread, so that they end in order
-        self._adapters = rank.adapters
-        self._kv_transfer = KvTransferWorker(rank.runner, incarnation, send)
         self._compiling: dict[int, int] = {}  # the command's id, by request
 
+    @property
+    def is_idle(self) -> bool:
+        return self._pipeline is None or self._pipeline.is_idle
+
+    def _use(self, rank: Rank) -> None:
+        self._pipeline: Pipeline | None = Pipeline(rank.executor, self.report)
+        self._kv_transfer: KvTransferWorker | None = KvTransferWorker(rank.runner, self.incarnation, self.send)
+        self._adapters = rank.adapters
+
+    def rebuild(self, command: Rebuild) -> None:
+        while not self.is_idle:  # rank 0 has reported the last step, but this one may not have collected it
+            self.poll()
+        self._pipeline = self._kv_transfer = None
+        error = self._rebuilder.rebuild(command)
+        if self._rebuilder.rank:
+            self._use(self._rebuilder.rank)
+        gc.freeze()
+        self.answer(command.id, error)
+
     def run_plan(self, plan: Plan) -> None:
-        self.pipeline.submit(plan)
+        assert self._pipeline is not None
+        self._pipeline.submit(plan)
 
     def compile_grammar(self, command: CompileGrammar) -> None:
         self.compiler.accept(command)
@@ -51,10 +71,12 @@ class ModelRank(RankCore):
             self.adapter_reads.submit(command.id, partial(self._adapters.add, command.adapter_id, command.folder))
 
     def transfer_kv(self, message: kv_transfer.ToRank) -> None:
+        assert self._kv_transfer is not None
         self._kv_transfer.accept(message)
 
     def poll(self) -> None:
-        self.pipeline.poll()
+        if self._pipeline:
+            self._pipeline.poll()
         for request_id, error in self.compiler.finished():
             self.answer(self._compiling.pop(request_id), error)
         for command_id, _, error in self.adapter_reads.finished():
@@ -70,11 +92,12 @@ def run_rank(start: Start, launcher: Launcher) -> None:
     link: Link[ToRank] = Link(start.addresses.plans[0], ToRank, name=start.name)
     core = ModelRank(rank, start.incarnation, start.index, link.send)
     core.greet(rank.capacity)
+    del rank  # or its memory would stay when the weights are replaced
     launcher.ready()
 
     waiter = Waiter(link, core.compiler, core.adapter_reads)
     while True:
-        waiter.wait(None if core.pipeline.is_idle else 0)
+        waiter.wait(None if core.is_idle else 0)
         for message in link.receive():
             core.handle(message)
             core.poll()  # while plans keep coming, this inner loop does not end

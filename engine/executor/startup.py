@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
-from tailrace.engine.distributed.group import RankGroup, SingleRank
+from tailrace.engine.distributed.group import SingleRank
 from tailrace.engine.distributed.process_groups import Rendezvous
 from tailrace.engine.executor import capacity as sizes
 from tailrace.engine.executor.cache_sizing import agree_on_groups, size_cache
@@ -22,6 +23,7 @@ from tailrace.engine.executor.spec_decode.ngram import NgramDrafter
 from tailrace.engine.executor.spec_decode.vocabulary import check_same_vocabulary
 from tailrace.engine.executor.structured_output.constraints import Constraints
 from tailrace.engine.executor.warmup import measure_step_cost, warm_up
+from tailrace.engine.executor.weight_store import WeightStore
 from tailrace.engine.kernels import Backend, select_backend, usable_cores
 from tailrace.engine.layers.lora import LoraSlots
 from tailrace.engine.models import Model, load_model
@@ -30,6 +32,9 @@ from tailrace.ipc.cache_spec import State
 from tailrace.ipc.checkpoint import quantization_config
 from tailrace.ipc.control import Start
 from tailrace.ipc.plans import Capacity
+
+OnProgress = Callable[[int, int], None]
+Runners = tuple[ModelRunner, ModelRunner | None]  # the model's, and the draft model's
 
 
 @dataclass(frozen=True)
@@ -40,12 +45,13 @@ class Rank:
     executor: Executor
     constraints: Constraints
     capacity: Capacity
-    adapters: AdapterStore | None = None  # on rank 0
+    adapters: AdapterStore | None  # on rank 0
+    builder: "RankBuilder"
 
 
-def load_rank(start: Start, on_progress: Callable[[int, int], None]) -> Rank:
+def load_rank(start: Start, on_progress: OnProgress) -> Rank:
     try:
-        return _load_rank(start, on_progress)
+        return RankBuilder(start).first_rank(on_progress)
     except torch.OutOfMemoryError as error:
         raise ValueError(
             "the GPU ran out of memory at start-up; raise --tensor-parallel-size, or lower --kv-cache-tokens, "
@@ -53,59 +59,95 @@ def load_rank(start: Start, on_progress: Callable[[int, int], None]) -> Rank:
         ) from error
 
 
-def _load_rank(start: Start, on_progress: Callable[[int, int], None]) -> Rank:
-    settings = start.settings
-    device = _find_device(start)
-    taken_before = _taken_memory(device)
-    steps_in_flight = sizes.steps_in_flight(settings, device.type)
-    num_threads = settings.num_threads or max(1, usable_cores() // start.num_local_ranks)
-    invariant = bool(settings.batch_invariant)
-    quantization = quantization_at_load(settings.quantization, quantization_config(start.model.folder))
-    backend = select_backend(
-        settings.backend, device, settings.dtype, quantization, num_threads, invariant, settings.kv_cache_dtype
-    )
-    rendezvous = Rendezvous(start)
-    group = rendezvous.form_group(device)
-    draft = _load_draft(start, backend) if group.rank == 0 else None
-    model = _load(start, start.model.folder, backend, group, on_progress)
-    if invariant and not model.is_batch_invariant:
-        raise ValueError("--batch-invariant needs a native family: transformers' own layers round by the batch")
-    rendezvous.wait_for_all("loaded")
+class RankBuilder:
+    """What lasts as long as a rank's process, and the steps by which weights and a cache are put on that."""
 
-    _check_kv_transfer(start, model, draft)
-    threads = f", {num_threads} thread{'s' * (num_threads > 1)} a rank" if device.type == "cpu" else ""
-    capacity = Capacity(
-        num_blocks=0,
-        windows=agree_on_groups(start, rendezvous, model, draft),
-        max_num_batched_tokens=sizes.tokens_per_step(settings, device.type),
-        max_stretch=_max_stretch(start, model),
-        steps_in_flight=steps_in_flight,
-        max_drafts=sizes.MAX_DRAFTS if steps_in_flight == 1 and not start.model.pooling else 0,
-        drafts_need_grammar=settings.speculative is None,
-        short_context=model.short_context,
-        description=rendezvous.gather("description", f"{device.type}, {backend.name} kernels{threads}")[0],
-    )
-    if device.type == "cuda":
-        _warm_up(start, model, draft, capacity)
-    capacity = size_cache(start, rendezvous, capacity, [model, draft] if draft else [model], taken_before)
+    def __init__(self, start: Start) -> None:
+        settings, device = start.settings, _find_device(start)
+        self.start, self.store = start, WeightStore(start)
+        self._taken_before = _taken_memory(device)
+        self._steps_in_flight = sizes.steps_in_flight(settings, device.type)
+        self._num_threads = threads = settings.num_threads or max(1, usable_cores() // start.num_local_ranks)
+        invariant = bool(settings.batch_invariant)
+        quantization = quantization_at_load(settings.quantization, quantization_config(self.store.folder))
+        self._backend = select_backend(
+            settings.backend, device, settings.dtype, quantization, threads, invariant, settings.kv_cache_dtype
+        )
+        self.rendezvous = Rendezvous(start)
+        self._group = self.rendezvous.form_group(device)
+        self._draft = _load_draft(start, self._backend) if self._group.rank == 0 else None
+        self._constraints = Constraints(start.model, settings.trust_remote_code)
 
-    # A running sequence has at least one block to itself in every group.
-    longest = min(start.model.max_model_len, capacity.max_sequence_tokens())
-    batch = InputBatch(min(settings.max_num_seqs, capacity.num_blocks), longest, len(capacity.windows))
-    runner = ModelRunner(model, batch, capacity)
-    draft_runner = ModelRunner(draft, batch, capacity) if draft else None
-    # A rank that fell back to plain torch pads no batch, so its collectives would not match those of a graph.
-    if rendezvous.least("graphs", int(backend.is_capturable and not settings.enforce_eager)):
-        _capture_graphs(start, runner, draft_runner)
-    rendezvous.wait_for_all("cached")
-    drafters = _speculative_drafters(start, runner, draft_runner)
-    constraints = Constraints(start.model, settings.trust_remote_code)
-    if group.rank or start.model.pooling:
-        return Rank(runner, Executor(runner), constraints, capacity)
-    eos, processed = start.model.eos_token_ids, _reports_processed(start)
-    sampler = Sampler(backend, batch.num_slots, model.vocab_size, eos, constraints, reports_processed=processed)
-    adapters = AdapterStore(model, start.folder)
-    return Rank(runner, Executor(runner, sampler, [constraints, *drafters], adapters), constraints, capacity, adapters)
+    def first_rank(self, on_progress: OnProgress) -> Rank:
+        model = self.load(self.store.folder, self.store.is_dummy, on_progress)
+        self.rendezvous.wait_for_all("loaded")
+        capacity = self._size(model)
+        return self.finish(self.allocate(model, capacity), capacity)
+
+    def load(self, folder: str, dummy: bool, on_progress: OnProgress | None = None) -> Model:
+        """It has no collective, so it may fail on one rank alone."""
+        start, settings = self.start, self.start.settings
+        model = _loader(start, self._backend)(
+            folder,
+            group=self._group,
+            dummy=dummy,
+            with_tower=settings.max_images != 0,
+            lora=_lora_slots(start, self._backend),
+            pooling=start.model.pooling,
+            on_progress=on_progress,
+        )
+        if settings.batch_invariant and not model.is_batch_invariant:
+            raise ValueError("--batch-invariant needs a native family: transformers' own layers round by the batch")
+        return model
+
+    def allocate(self, model: Model, capacity: Capacity) -> Runners:
+        """The caches. This has no collective either."""
+        start = self.start
+        # A running sequence has at least one block to itself in every group.
+        longest = min(start.model.max_model_len, capacity.max_sequence_tokens())
+        batch = InputBatch(min(start.settings.max_num_seqs, capacity.num_blocks), longest, len(capacity.windows))
+        return ModelRunner(model, batch, capacity), ModelRunner(self._draft, batch, capacity) if self._draft else None
+
+    def finish(self, runners: Runners, capacity: Capacity) -> Rank:
+        start, backend, constraints, runner = self.start, self._backend, self._constraints, runners[0]
+        # A rank that fell back to plain torch pads no batch, so its collectives would not match those of a graph.
+        if self.rendezvous.least("graphs", int(backend.is_capturable and not start.settings.enforce_eager)):
+            _capture_graphs(start, *runners)
+        self.rendezvous.wait_for_all("cached")
+        drafters = _speculative_drafters(start, *runners)
+        adapters = None if self._group.rank else AdapterStore(runner.model, start.folder)
+        if self._group.rank or start.model.pooling:
+            return Rank(runner, Executor(runner), constraints, capacity, adapters, self)
+        sampler = Sampler(
+            backend,
+            runner.batch.num_slots,
+            runner.model.vocab_size,
+            start.model.eos_token_ids,
+            constraints,
+            reports_processed=_reports_processed(start),
+        )
+        executor = Executor(runner, sampler, [constraints, *drafters], adapters)
+        return Rank(runner, executor, constraints, capacity, adapters, self)
+
+    def _size(self, model: Model) -> Capacity:
+        start, settings, rendezvous, draft = self.start, self.start.settings, self.rendezvous, self._draft
+        device_type, count = self._backend.device.type, self._num_threads
+        _check_kv_transfer(start, model, draft)
+        threads = f", {count} thread{'s' * (count > 1)} a rank" if device_type == "cpu" else ""
+        capacity = Capacity(
+            num_blocks=0,
+            windows=agree_on_groups(start, rendezvous, model, draft),
+            max_num_batched_tokens=sizes.tokens_per_step(settings, device_type),
+            max_stretch=_max_stretch(start, model),
+            steps_in_flight=self._steps_in_flight,
+            max_drafts=sizes.MAX_DRAFTS if self._steps_in_flight == 1 and not start.model.pooling else 0,
+            drafts_need_grammar=settings.speculative is None,
+            short_context=model.short_context,
+            description=rendezvous.gather("description", f"{device_type}, {self._backend.name} kernels{threads}")[0],
+        )
+        if device_type == "cuda":
+            _warm_up(start, model, draft, capacity)
+        return size_cache(start, rendezvous, capacity, [model, draft] if draft else [model], self._taken_before)
 
 
 def _find_device(start: Start) -> torch.device:
@@ -134,22 +176,15 @@ def _reports_processed(start: Start) -> bool:
     return start.settings.logprobs_mode == "processed_logprobs"
 
 
-def _load(
-    start: Start, folder: str, backend: Backend, group: RankGroup, on_progress: Callable[[int, int], None] | None = None
-) -> Model:
-    return load_model(
-        folder,
-        backend,
-        group,
+def _loader(start: Start, backend: Backend) -> Callable[..., Model]:
+    """With what the model and its draft model have in common."""
+    return partial(
+        load_model,
+        backend=backend,
         max_model_len=start.model.max_model_len,
-        dummy=start.settings.load_format == "dummy",
         trust_remote_code=start.settings.trust_remote_code,
         expert_parallel=start.settings.enable_expert_parallel,
-        with_tower=folder == start.model.folder and start.settings.max_images != 0,
         max_step_tokens=sizes.tokens_per_step(start.settings, backend.device.type),
-        lora=_lora_slots(start, backend) if folder == start.model.folder and on_progress else None,
-        pooling=start.model.pooling,
-        on_progress=on_progress,
     )
 
 
@@ -164,7 +199,8 @@ def _load_draft(start: Start, backend: Backend) -> Model | None:
     if start.model.draft_folder is None:
         return None
     check_same_vocabulary(start.model, start.model.draft_folder)
-    return _load(start, start.model.draft_folder, backend, SingleRank())
+    dummy = start.settings.load_format == "dummy"
+    return _loader(start, backend)(start.model.draft_folder, group=SingleRank(), dummy=dummy, with_tower=False)
 
 
 def _check_kv_transfer(start: Start, *models: Model | None) -> None:

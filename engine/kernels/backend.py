@@ -73,7 +73,7 @@ class SplitNorm:
     eps: float
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False, weakref_slot=True)
 class AttentionSpec:
     """One layer's attention on one rank. Build it once; its tensors are contiguous and on the back end's device."""
 

@@ -14,8 +14,8 @@ from tailrace.engine.scheduler.kv_cache.manager import KvCacheManager
 from tailrace.engine.scheduler.latencies import Latencies
 from tailrace.engine.scheduler.sequence import Request, Sequence, State
 from tailrace.engine.scheduler.waiting import WaitingQueue
-from tailrace.ipc.event_log import Pooled, Tokens
-from tailrace.ipc.generation import Finish
+from tailrace.ipc.event_log import Pooled, Tokens, WeightVersion
+from tailrace.ipc.generation import LAUNCH_VERSION, Finish
 from tailrace.ipc.plans import Capacity, Plan, StepResult
 from tailrace.ipc.status import Totals
 
@@ -35,6 +35,7 @@ class Batcher:
         self.running: dict[int, Sequence] = {}
         self.in_flight: deque[Plan] = deque()
         self.lacks_cache = False  # in the last plan, a sequence could not start or go on for want of blocks
+        self.weight_version = LAUNCH_VERSION  # it changes only while no sequence runs
         self._kv_cache = kv_cache
         self._capacity = Capacity(num_blocks=0, max_num_batched_tokens=0)
         self._max_num_seqs = max_num_seqs
@@ -44,6 +45,11 @@ class Batcher:
         self._step_ids = count()
         self._ended: list[int] = []
         self._making_way: Sequence | None = None  # to be preempted in the next plan, unless room comes free before
+
+    @property
+    def has_left_ranks(self) -> bool:
+        """They have no step to run, and have been told of the end of every sequence."""
+        return not (self.running or self.in_flight or self._ended)
 
     def unblock(self, sequences: Iterable[Sequence], *, first: bool) -> None:
         """Queue those that are blocked, at the head of the queue or at its tail."""
@@ -100,6 +106,13 @@ class Batcher:
             self._plan_states(plan)
         if self._capacity.max_drafts and plan.sequence_ids:
             self._reserve_drafts(plan, min(self._capacity.max_drafts, budget // len(plan.sequence_ids)))
+        return self._number(plan)
+
+    def plan_endings(self, incarnation: int) -> Plan | None:
+        """In place of `plan`, while nothing may run."""
+        return None if self.in_flight else self._number(Plan(incarnation, 0))
+
+    def _number(self, plan: Plan) -> Plan | None:
         if not plan.sequence_ids and not self._ended:
             return None
         plan.step_id, plan.ended, self._ended = next(self._step_ids), self._ended, []
@@ -235,6 +248,9 @@ class Batcher:
             return False
         self._move(sequence, State.RUNNING)
         sequence.allocation, sequence.num_cached = allocation, allocation.num_hit_tokens
+        if (request := sequence.request).weight_version != self.weight_version:
+            request.weight_version = self.weight_version
+            request.append(WeightVersion(request.id, self.weight_version))
         sequence.prompt_logprobs = [] if scores_prompt else None
         if sequence.leads and sequence.num_prompt_hits is None:
             sequence.num_prompt_hits = sequence.num_cached

@@ -18,6 +18,7 @@ from tailrace.engine.scheduler.intake import Intake
 from tailrace.engine.scheduler.kv_cache.manager import KvCacheManager
 from tailrace.engine.scheduler.kv_transfer.connector import KvConnector, OtherEngines
 from tailrace.engine.scheduler.latencies import Latencies
+from tailrace.engine.scheduler.maintenance import Maintenance
 from tailrace.engine.scheduler.ranks import Ranks
 from tailrace.engine.scheduler.sequence import Request
 from tailrace.ipc import commands, event_log, plans
@@ -63,6 +64,7 @@ class Scheduler:
         self._compiling: dict[int, Request] = {}  # by id
         self._unwelcomed: list[bytes] = []  # workers that wait to hear the length of the context
         self._adapters = Adapters(self.ranks, settings.model_names)
+        self._maintenance = Maintenance(settings, self, self._batcher, self.ranks)
         self._num_launch_adapters = len(model.adapters)  # that are yet to be loaded
         for name, folder in model.adapters.items():
             self._adapters.run(commands.LoadAdapter(name, folder), self._on_launch_adapter)
@@ -90,7 +92,12 @@ class Scheduler:
             self.kv_connector.producer.make_way(self._now)
         if self._crash_isolation.clear_if_proven():
             self._batcher.preempt(self._batcher.running.values())
-        if self.ranks.capacity is not None:
+        if self._maintenance.is_active:
+            self._maintenance.step()
+        if self._maintenance.is_active and self._maintenance.holds_steps:
+            if ending := self._batcher.plan_endings(self.ranks.incarnation):
+                self.ranks.tell_all(ending)
+        elif self.ranks.capacity is not None:
             while plan := self._batcher.plan(self.ranks.incarnation, self._crash_isolation.alone):
                 self.ranks.tell_all(plan)
         for reader, events in self._event_logs.take_unsent(self._now):
@@ -146,6 +153,7 @@ class Scheduler:
         self.ranks.replace(incarnation + 1)
         self._batcher.forget_ranks()
         self.kv_connector.forget_ranks()
+        self._maintenance.forget_ranks()
         for culprit in self._crash_isolation.crashed(under_way):
             self._fail(culprit, _CRASHED)
 
@@ -155,6 +163,21 @@ class Scheduler:
         counts = RequestCounts(len(running), len(waiting) + len(self._compiling) + len(self.kv_connector.consumer))
         blocks = self._kv_cache.block_counts
         return SchedulerStatus(counts, blocks, self.totals, len(self._event_logs), self._latencies.histograms)
+
+    def has_unfinished(self) -> bool:
+        return bool(
+            self._batcher.running or self._batcher.waiting or self._compiling or len(self.kv_connector.consumer)
+        )
+
+    def fail_unfinished(self, failure: Failure) -> None:
+        for request in self._event_logs:
+            if not request.is_finished:
+                self._fail(request, failure)
+
+    def clear_cache(self) -> None:
+        """Running sequences are computed again too."""
+        self._batcher.preempt(self._batcher.running.values())
+        self._kv_cache.reset_prefix_cache()
 
     def _run_command(self, command: commands.SchedulerCommand, reply: Reply) -> None:
         match command:
@@ -166,13 +189,12 @@ class Scheduler:
             case commands.ResetPrefixCache():
                 self._kv_cache.reset_prefix_cache()
                 reply(commands.Result(command.id))
+            case _ if not self.has_started:  # the workers would be told of only some of the launch's adapters
+                reply(commands.Result(command.id, "the engine is still starting", 503))
             case commands.LoadAdapter() | commands.UnloadAdapter() | commands.ListAdapters():
-                if self.has_started:
-                    self._adapters.run(command, reply)
-                else:  # the workers would be told of only some of the launch's adapters
-                    reply(commands.Result(command.id, "the engine is still starting", 503))
+                self._adapters.run(command, reply)
             case _:
-                assert_never(command)
+                self._maintenance.run(command, reply)
 
     def _on_launch_adapter(self, result: commands.Result) -> None:
         if result.error:
@@ -203,7 +225,9 @@ class Scheduler:
             adapter = self._adapters.acquire(submit.adapter) if submit.adapter else None
             request = self._intake.new_request(submit, self._event_logs.unsent_to(reader), self._now, adapter)
             self._event_logs.open(request)
-            if submit.adapter and not adapter:
+            if refusal := self._maintenance.refusal:
+                self._fail(request, refusal)
+            elif submit.adapter and not adapter:
                 self._fail(request, Failure(404, not_loaded(submit.adapter)))
             elif submit.sampling.grammar:
                 self._compile(request)

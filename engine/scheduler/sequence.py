@@ -10,7 +10,7 @@ from tailrace.engine.scheduler.adapters import Adapter
 from tailrace.engine.scheduler.kv_cache.hashes import BlockHashes, PromptHashes
 from tailrace.engine.scheduler.kv_cache.manager import Allocation
 from tailrace.ipc.event_log import Event, PackedEvents, Submit, Tokens, pack_events
-from tailrace.ipc.generation import Finish, Logprob
+from tailrace.ipc.generation import LAUNCH_VERSION, Finish, Logprob
 from tailrace.ipc.plans import NewSequence
 from tailrace.ipc.token_ids import pack
 
@@ -51,6 +51,7 @@ class Request:
     grammar_command: int | None = None  # the id of its `CompileGrammar`, while that stands
     num_crashes: int = 0  # of ranks that were running it, without its getting any further
     log_length_to_clear: int = 0  # with this many events, it is past the point where they crashed
+    weight_version: str = LAUNCH_VERSION  # the last that its log names
     num_turn_tokens: int = 0  # what it has started since it last went to the back of the queue
 
     @property

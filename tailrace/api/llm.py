@@ -11,12 +11,13 @@ from tailrace.api.calls import Calls
 from tailrace.api.engine_process import EngineProcess
 from tailrace.api.llm_arguments import read_arguments
 from tailrace.api.lora import LoRARequest, OwnAdapters
+from tailrace.api.maintenance import Maintenance
 from tailrace.api.postprocessors import UnreachableError
 from tailrace.errors import EngineError
 from tailrace.ipc.control import Register
 
 
-class LLM(Calls):
+class LLM(Calls, Maintenance):
     """Launches an engine, and stops it at `shutdown`, at exit, or when nothing refers to it any more."""
 
     def __init__(
@@ -43,6 +44,7 @@ class LLM(Calls):
             self._defaults.clear()
         self._defaults["stream_interval"] = stream_interval
         self._operate = partial(self._engine.session.operate, self._engine.launched.operator_key)
+        self._model_folder = self._engine.launched.model.folder
         self._adapters = OwnAdapters(self._settings, self._operate)
         self._registering = threading.RLock()
         self._outcomes: dict[str, str | None] = {}  # by target: why the workers could not import it

@@ -25,6 +25,7 @@ _FIXED: Json = {
     "enable_chunked_prefill": True,
     "post_processor_hook": None,
 }
+_HINTS = ("enable_sleep_mode", "max_cpu_loras", "fully_sharded_loras")  # vLLM's; any value changes no answer
 _LISTS = {field.name for field in msgspec.structs.fields(Settings) if field.default_factory is list}
 
 
@@ -47,7 +48,7 @@ def read_arguments(arguments: Json) -> Settings:
                 _set_once(given, setting, part)
         elif value is not None:
             _set_once(given, _RENAMED.get(name, name), _plain(value))
-    _take_tensorrt_llm_only(given)
+    _take_foreign(given)
     for name in given:
         _check_name(name)
     given |= {name: [given[name]] for name in _LISTS & given.keys() if isinstance(given[name], str)}
@@ -58,7 +59,7 @@ def read_arguments(arguments: Json) -> Settings:
         raise ValueError(f"{found[2]}={given[found[2]]!r}: {found[1]}" if found else str(error)) from None
 
 
-def _take_tensorrt_llm_only(given: Json) -> None:
+def _take_foreign(given: Json) -> None:
     for name, only in _FIXED.items():
         if (value := given.pop(name, only)) != only:
             raise ValueError(f"{name}={value!r} is not supported; only {only!r} is")
@@ -66,6 +67,8 @@ def _take_tensorrt_llm_only(given: Json) -> None:
         del given["backend"]
     if "gpus_per_node" in given and given.pop("gpus_per_node") < given.get("tensor_parallel_size", 1):
         raise ValueError("gpus_per_node is not supported: ranks are spread evenly over the tasks or hosts")
+    for hint in _HINTS:
+        given.pop(hint, None)
     folder = given.pop("postprocess_tokenizer_dir", None)
     if folder is not None and folder != given.get("tokenizer", given.get("model")):
         if "tokenizer" in given:

@@ -22,6 +22,7 @@ from tailrace.api.sampling import SamplingParams
 from tailrace.api.session import ABORTED, FORKED, Ticket
 from tailrace.errors import exception_for
 from tailrace.ipc.deltas import Added, Begun, Counted, Postprocessed, Record
+from tailrace.ipc.generation import LAUNCH_VERSION
 from tailrace.plugins.trtllm import with_attributes
 from tailrace.plugins.trtllm_results import CompletionOutput, GenerationResultBase
 
@@ -185,6 +186,7 @@ class RequestOutput(GenerationResultBase):
 
     def _clear(self) -> None:
         self.error: str | None = None
+        self.weight_versions: tuple[str, ...] = ()  # of the weights that wrote it, in order; known at its end
         self.formatted_diff = b""  # what an `output_formatter` wrote in the latest step
         self._formatted = bytearray()
         self._failure: BaseException | None = None
@@ -235,6 +237,7 @@ class RequestOutput(GenerationResultBase):
         elif type(record) is Postprocessed:
             self.outputs[0]._postprocess_result = with_attributes(record.result) if record.is_object else record.result
         elif type(record) is Counted:
+            self.weight_versions = record.weight_versions or (LAUNCH_VERSION,)
             self.cached_tokens, self._done = record.cached_tokens, True
 
     def _end(self) -> None:

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 _INJECTED_NAME = re.compile(r"_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT_\d+_(TCP|UDP|SCTP)(_\w+)?)$")
 _INJECTED_PORT = re.compile(r"(tcp|udp|sctp)://")
 _NOT_SETTINGS = ("TAILRACE_CPU_LEVEL",)  # read by the kernels
-_VLLM_SWITCHES = ("allow_runtime_lora_updating",)
+_VLLM_SWITCHES = ("allow_runtime_lora_updating", "server_dev_mode")
 _LMI_VARIABLES = {about.lmi_variable: about.aliases[0] for about in ABOUT.values() if about.lmi_variable}
 
 

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal, Protocol
 
 from msgspec import Struct
 
-from tailrace.ipc.generation import Logprob
+from tailrace.ipc.generation import LAUNCH_VERSION, Logprob
 from tailrace.plugins.parser import Content, Reasoning
 
 FinishReason = Literal["stop", "length"]
@@ -38,6 +38,7 @@ class Usage(Struct, frozen=True):
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int = 0
+    weight_versions: tuple[str, ...] = (LAUNCH_VERSION,)  # of the weights that wrote the response, in order
 
 
 class Delta(Struct, gc=False):

@@ -9,6 +9,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import cast
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, float32, int32
@@ -60,7 +61,7 @@ class CpuBackend(Backend):
         self._native = native = load_level(level)
         self._pool = native.new_pool(num_threads)
         self._packer = Packer(native, self._pool)
-        self._spec_records: dict[AttentionSpec, tuple[bytes, Tensor]] = {}
+        self._spec_records = WeakKeyDictionary[AttentionSpec, tuple[bytes, Tensor]]()  # it outlives its models
         self._last_batch: tuple[PagedBatch, list[bytes]] | None = None
         self._buffers = Buffers()
         self._tape: Tape | None = None  # the one that is being made

@@ -2,10 +2,9 @@
 
 import os
 
-import msgspec
 from msgspec import Struct
 
-from tailrace.gateways.http.operator import Answer, OperatorCall, OperatorError, OperatorRoute
+from tailrace.gateways.http.operator import Answer, OperatorCall, OperatorError, OperatorRoute, json_answer
 from tailrace.ipc.commands import AdaptersResult, ListAdapters, LoadAdapter, UnloadAdapter
 from tailrace.ipc.lora import not_loaded
 
@@ -44,30 +43,30 @@ async def _unload(call: OperatorCall) -> Answer:
 
 
 async def _list(call: OperatorCall) -> Answer:
-    return _json({"adapters": [{"name": name, "src": folder} for name, folder in (await _folders(call)).items()]})
+    return json_answer({"adapters": [{"name": name, "src": folder} for name, folder in (await _folders(call)).items()]})
 
 
 async def _describe(call: OperatorCall) -> Answer:
     name = call.arguments["name"]
-    return _json({"name": name, "src": await _folder_of(name, call)})
+    return json_answer({"name": name, "src": await _folder_of(name, call)})
 
 
 async def _register(call: OperatorCall) -> Answer:
     asked = call.read(_Register)
     await call.run(LoadAdapter(asked.name, _folder(asked.src)))
-    return _json({"status": f"Adapter {asked.name} registered"})
+    return json_answer({"status": f"Adapter {asked.name} registered"})
 
 
 async def _update(call: OperatorCall) -> Answer:
     asked = call.read(_Update)
     folder = await _folder_of(asked.name, call)
     await call.run(LoadAdapter(asked.name, _folder(asked.src or folder), replaces=True))
-    return _json({"status": f"Adapter {asked.name} updated"})
+    return json_answer({"status": f"Adapter {asked.name} updated"})
 
 
 async def _unregister(call: OperatorCall) -> Answer:
     await call.run(UnloadAdapter(name := call.arguments["name"]))
-    return _json({"status": f"Adapter {name} unregistered"})
+    return json_answer({"status": f"Adapter {name} unregistered"})
 
 
 async def _folders(call: OperatorCall) -> dict[str, str]:
@@ -91,10 +90,6 @@ def _folder(path: str) -> str:
 
 def _text(text: str) -> Answer:
     return Answer(text.encode(), "text/plain; charset=utf-8")
-
-
-def _json(value: object) -> Answer:
-    return Answer(msgspec.json.encode(value))
 
 
 _TO_READ, _TO_CHANGE = ("enable_lora",), ("enable_lora", "allow_runtime_lora_updating")

@@ -1,7 +1,6 @@
 """The HTTP routes, as an ASGI application."""
 
 from contextlib import closing
-from functools import partial
 
 import msgspec
 
@@ -17,6 +16,7 @@ from tailrace.gateways.http.addressing import (
     shape_without_route,
 )
 from tailrace.gateways.http.browsers import refuse_cross_site_form, refuse_host
+from tailrace.gateways.http.operator import Operator
 from tailrace.gateways.http.operator_routes import MAX_BODY_BYTES, answer_operator, is_operator_path
 from tailrace.gateways.http.relay import Relay
 from tailrace.gateways.http.replies import Message, Receive, Send, send_error, send_whole, with_header
@@ -35,13 +35,13 @@ _PROBES: dict[str, tuple[Health, ...]] = {"/health": _ALIVE, "/ping": _ALIVE, "/
 class App:
     """Answers probes, status and metrics itself, and passes the routes of `tailrace.ipc.routes` to the router."""
 
-    def __init__(self, settings: Settings, connection: Connection, operator_key: bytes = b"") -> None:
+    def __init__(self, settings: Settings, connection: Connection, operator: Operator | None = None) -> None:
         self.relay = Relay()
         self._settings = settings
         self._connection = connection
         self._transit = Transit(settings)
         self._keys = ApiKeys(settings.api_key)
-        self._operate = partial(connection.operate, operator_key)
+        self._operator = operator
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         path, headers = scope["path"], dict(scope["headers"])
@@ -64,8 +64,8 @@ class App:
             elif route is not None:
                 passed = passed_headers(route, headers, scope["query_string"], model)
                 await self._pass_on(name, passed, scope, receive, send)
-            elif is_operator_path(path):
-                await self._answer_operator(scope, receive, send)
+            elif self._operator and is_operator_path(path):
+                await self._answer_operator(self._operator, scope, receive, send)
             else:
                 await send_error(send, no_route(name), errors)
         except ConnectionError as error:
@@ -78,12 +78,12 @@ class App:
         given = (headers.get(b"authorization", b""), b"bearer " + headers.get(b"x-api-key", b""))
         return None if any(map(self._keys.admit, given)) else Error(401, "the API key is missing or wrong")
 
-    async def _answer_operator(self, scope: Message, receive: Receive, send: Send) -> None:
+    async def _answer_operator(self, operator: Operator, scope: Message, receive: Receive, send: Send) -> None:
         with closing(Holding(self._transit, scope["extensions"]["tailrace"]["abort"])) as holding:
             body = await _read_body(receive, MAX_BODY_BYTES, holding)
         if isinstance(body, Error):
             await send_error(send, body, OPENAI_ERRORS)
-        elif isinstance(answer := await answer_operator(scope, bytes(body), self._settings, self._operate), Error):
+        elif isinstance(answer := await answer_operator(scope, bytes(body), operator), Error):
             await send_error(send, answer, OPENAI_ERRORS)
         else:
             await send_whole(send, 200, *answer)

@@ -26,14 +26,26 @@ class Answer(NamedTuple):
     content_type: str = "application/json"
 
 
+def json_answer(value: object) -> Answer:
+    return Answer(msgspec.json.encode(value))
+
+
+@dataclass(frozen=True)
+class Operator:
+    """The engine, as the gateway may command it."""
+
+    settings: Settings
+    model_folder: str
+    operate: Operate
+
+
 @dataclass(frozen=True)
 class OperatorCall:
     """One request to an operator's route."""
 
-    settings: Settings
+    operator: Operator
     arguments: dict[str, str]  # the query's, and the named groups of the route's path
     body: bytes
-    operate: Operate
 
     def read(self, schema: type[T]) -> T:
         """The fields of the JSON body, if there is one, and the `arguments`, as one record."""
@@ -41,7 +53,7 @@ class OperatorCall:
         return msgspec.convert(fields | self.arguments, schema, strict=False)
 
     async def run(self, command: OperatorCommand) -> Result:
-        result = await self.operate(command)
+        result = await self.operator.operate(command)
         if result.error:
             raise OperatorError(result.error_status, result.error)
         return result

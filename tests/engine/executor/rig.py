@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 from tokenizers import Tokenizer
 
+from tailrace.engine.executor.rebuilder import Rebuilder
 from tailrace.engine.executor.startup import load_rank
 from tailrace.engine.rank_core import RankCore
 from tailrace.engine.scheduler.core import Scheduler, Wires
@@ -150,7 +151,14 @@ class _SteppedRank(RankCore):
     def __init__(self, rank, incarnation, send):
         super().__init__(incarnation, 0, send)
         self.running, self.num_overlaps = None, 0
-        self._rank = rank
+        self.rebuilder = Rebuilder(rank)
+
+    @property
+    def _rank(self):
+        return self.rebuilder.rank
+
+    def rebuild(self, command):
+        self.answer(command.id, self.rebuilder.rebuild(command))
 
     def run_plan(self, plan):
         launched = self._rank.executor.launch(plan)
@@ -195,12 +203,23 @@ class Engine(Requests):
 
     @torch.inference_mode()
     def replace_rank(self):
-        self.rank = load_rank(self.start, lambda done, total: None)
-        self._prepare(self.rank)
+        self._prepare(rank := load_rank(self.start, lambda done, total: None))
         self._inbox.clear()
         self._incarnation += 1
-        self._core = _SteppedRank(self.rank, self._incarnation, self._tell)
-        self._core.greet(self.rank.capacity)
+        self._core = _SteppedRank(rank, self._incarnation, self._tell)
+        self._core.greet(rank.capacity)
+
+    @property
+    def rank(self):
+        return self._core.rebuilder.rank
+
+    def operate(self, command, then_run=True):
+        results = []
+        self.scheduler._run_command(command, results.append)
+        while not results:
+            self.run(1)
+        self.run(100_000 * then_run)
+        return results[0]
 
     @torch.inference_mode()
     def run(self, num_turns=100_000):

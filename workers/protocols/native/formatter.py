@@ -4,7 +4,7 @@ import math
 
 from tailrace.ipc.codec import encode
 from tailrace.ipc.deltas import Added, Begun, CallPiece, Counted
-from tailrace.ipc.generation import Logprob
+from tailrace.ipc.generation import LAUNCH_VERSION, Logprob
 from tailrace.plugins.formatter import Delta, Formatter, Token, Usage
 
 
@@ -28,7 +28,8 @@ class NativeFormatter(Formatter):
         return None if added is None else encode(added)
 
     def finish(self, usage: Usage) -> bytes:
-        return encode(Counted(usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens))
+        versions = None if usage.weight_versions == (LAUNCH_VERSION,) else usage.weight_versions
+        return encode(Counted(usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens, versions))
 
     def begun(self) -> Begun:
         request = self.request

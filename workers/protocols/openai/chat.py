@@ -105,6 +105,6 @@ def chat(call: Call, context: Context) -> Job:
         prompt_token_ids=as_token_ids("prompt_token_ids", asked.prompt_token_ids or []),
         add_special_tokens=bool(asked.add_special_tokens),
         max_prompt_tokens=asked.max_prompt_tokens(context),
-        **asked.job_fields(context, formatter(asked.options(logprobs=logprobs, echo=echo))),
+        **asked.job_fields(context, formatter(asked.options(context, logprobs=logprobs, echo=echo))),
     )
     return build_job(conversation, options, call, context)

@@ -65,7 +65,7 @@ def completions(call: Call, context: Context) -> Job:
             prompt_logprobs=prompt_logprobs,
             grammar=asked.one_grammar(),
         ),
-        **asked.job_fields(context, CompletionFormatter(asked.options(logprobs=asked.logprobs, echo=echo))),
+        **asked.job_fields(context, CompletionFormatter(asked.options(context, logprobs=asked.logprobs, echo=echo))),
     )
 
 

@@ -172,7 +172,7 @@ class SharedFields(SamplingFields, kw_only=True):
             raise ValueError(f"truncate_prompt_tokens must be -1 or at least 1, not {self.truncate_prompt_tokens}")
         return self.truncate_prompt_tokens
 
-    def options(self, **more: Any) -> Options:
+    def options(self, context: Context, **more: Any) -> Options:
         streaming = self.stream_options or StreamOptions()
         return Options(
             include_usage=bool(streaming.include_usage),
@@ -181,6 +181,7 @@ class SharedFields(SamplingFields, kw_only=True):
             token_ids=bool(self.return_token_ids),
             tokens_as_ids=bool(self.return_tokens_as_token_ids),
             skips_special_tokens=self.skip_special_tokens is not False,
+            weight_versions=context.settings.server_dev_mode,
             **more,
         )
 

@@ -29,6 +29,7 @@ class Options:
     tokens_as_ids: bool = False
     echo: list[str] | None = None  # for each prompt, the text that precedes its choices
     skips_special_tokens: bool = True
+    weight_versions: bool = False
 
 
 @dataclass(slots=True)
@@ -95,11 +96,14 @@ class OpenAIFormatter(Formatter):
     def finish(self, usage: Usage) -> bytes:
         totals = _usage(usage.prompt_tokens, usage.completion_tokens)
         totals["prompt_tokens_details"] = {"cached_tokens": usage.cached_tokens}
+        closing = {"usage": totals} | (
+            {"weight_versions": usage.weight_versions} if self.options.weight_versions else {}
+        )
         if self.request.stream:
-            return (self.frame(choices=[], usage=totals) if self.options.include_usage else b"") + b"data: [DONE]\n\n"
+            return (self.frame(choices=[], **closing) if self.options.include_usage else b"") + b"data: [DONE]\n\n"
         gathered = [self._gathered[index] for index in sorted(self._gathered)]
         choices = [self.choice(each) for each in in_slices(gathered)]
-        return encode(self._envelope() | {"choices": choices, "usage": totals} | self.whole_fields(gathered[0]))
+        return encode(self._envelope() | {"choices": choices} | closing | self.whole_fields(gathered[0]))
 
     def error(self, status: int, message: str) -> bytes:
         kind = "invalid_request_error" if status < 500 else "server_error"

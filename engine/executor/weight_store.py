@@ -1,0 +1,126 @@
+"""A host's copy of the weights that have replaced those of the launch, in the engine's private folder.
+
+Trainers write each step's weights over the last, or delete them once they are loaded. New ranks load this copy, so a
+stream goes on with the same weights whatever has become of their folder.
+"""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tailrace.engine.weights import FLOATS, Checkpoint
+from tailrace.ipc.checkpoint import (
+    QUANTIZATION_FILES,
+    find_files,
+    quantization_config,
+    read_config,
+    text_config,
+    weight_files,
+    weights_stamp,
+)
+from tailrace.ipc.control import Start
+from tailrace.ipc.plans import NewWeights
+
+_CONFIG_FILES = ("config.json", *QUANTIZATION_FILES)
+_KEPT_FILES = ("*processor_config.json", "*.py")  # never taken from a new folder, so no request brings code
+
+
+class WeightStore:
+    """Every rank of a host has one on the same files. Whatever is wrong with a folder is a ValueError."""
+
+    def __init__(self, start: Start) -> None:
+        self._root, self._launch_folder = Path(start.folder, "weights"), start.model.folder
+        self._stages = [stage.path for stage in start.model.pooling.dense_stages] if start.model.pooling else []
+        self._current = self._root / "current"
+        self.number = int(os.readlink(self._current)) if self._current.is_symlink() else 0  # of those in use
+        self._starts_dummy = start.settings.load_format == "dummy"
+        read_config(self.folder)  # for its clearer message, if the folder is gone
+        self._launch_stamp = None if self.number or self._starts_dummy else weights_stamp(self._launch_folder)
+
+    @property
+    def folder(self) -> str:
+        return str(self._root / str(self.number)) if self.number else self._launch_folder
+
+    @property
+    def is_dummy(self) -> bool:
+        return self._starts_dummy and not self.number
+
+    def check_unchanged(self) -> None:
+        """Before the weights in use are read again. Those of the launch are not copied, as most engines never sleep."""
+        if not self.number and not self.is_dummy and weights_stamp(self.folder) != self._launch_stamp:
+            raise ValueError(f"the weights in {self.folder} have been written since the launch: reload them, then wake")
+
+    def fetch(self, new: NewWeights) -> str:
+        """The folder of their copy, which the first rank to ask makes."""
+        copy, unfinished = self._root / str(new.number), self._root / "unfinished"
+        with self._locked():
+            if not copy.exists():
+                try:
+                    self._copy(new, unfinished)
+                    unfinished.rename(copy)
+                except OSError as error:
+                    raise ValueError(f"cannot copy {new.folder} to {self._root}, which TMPDIR sets: {error}") from None
+                finally:
+                    shutil.rmtree(unfinished, ignore_errors=True)
+        return str(copy)
+
+    def keep(self) -> None:
+        """From now on, new ranks start with the weights in use. All other copies go."""
+        with self._locked():
+            if self.number:
+                (link := self._root / "next").unlink(missing_ok=True)
+                link.symlink_to(str(self.number))
+                link.rename(self._current)
+            for other in self._root.iterdir():
+                if other.name != str(self.number) and not other.is_symlink():
+                    shutil.rmtree(other, ignore_errors=True)
+
+    def _copy(self, new: NewWeights, copy: Path) -> None:
+        source, present = Path(new.folder), Path(self.folder)
+        _check_stamp(new)
+        configured = source if (source / "config.json").exists() else present
+        if _kind(configured) != _kind(present):
+            raise ValueError(f"it holds another kind of model, {_kind(configured)}, than {_kind(present)}")
+        for part in ("", *self._stages):
+            _check_numbers(Checkpoint(source / part))
+            (copy / part).mkdir(parents=True, exist_ok=True)
+            for index, path in enumerate(weight_files(source / part)):  # renamed, since an index may name any path
+                shutil.copyfile(path, copy / part / f"{index:05}.safetensors")
+        for path in (*find_files(configured, _CONFIG_FILES), *find_files(present, _KEPT_FILES)):
+            shutil.copyfile(path, copy / path.name)
+        _check_stamp(new)
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        self._root.mkdir(exist_ok=True)
+        with self._root.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+
+def _check_stamp(new: NewWeights) -> None:
+    if weights_stamp(new.folder) != new.stamp:
+        raise ValueError(f"the files in {new.folder} have changed since the reload was asked for, or differ by host")
+
+
+def _kind(folder: Path) -> dict[str, object]:
+    """What the workers, the kernels or the choice of code were set up for."""
+    config = text_config(read_config(folder))
+    kind = {key: config.get(key) for key in ("model_type", "vocab_size", "auto_map")}
+    return {
+        key: value
+        for key, value in (kind | {"quant_method": quantization_config(folder).get("quant_method")}).items()
+        if value
+    }
+
+
+def _check_numbers(checkpoint: Checkpoint) -> None:
+    """A training run that diverged would fail every request. Only a bound, which is no matrix, may be infinite."""
+    for name in checkpoint.names:
+        if (tensor := checkpoint.view(name)).dtype in FLOATS and tensor.numel():
+            low, high = tensor.aminmax()
+            if low.isnan() or (tensor.ndim > 1 and not (low.isfinite() and high.isfinite())):
+                raise ValueError(f"tensor {name} holds NaN or infinity")

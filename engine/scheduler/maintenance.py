@@ -1,0 +1,151 @@
+"""The operator's commands that stop the engine for a while: pausing, sleeping and reloading the weights."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import count
+from typing import Protocol, assert_never, get_args
+
+from tailrace.engine.scheduler.adapters import Reply
+from tailrace.engine.scheduler.batcher import Batcher
+from tailrace.engine.scheduler.ranks import Ranks
+from tailrace.engine.scheduler.rebuilds import Change, Rebuilds
+from tailrace.ipc import commands
+from tailrace.ipc.generation import Failure
+from tailrace.ipc.plans import NewWeights
+from tailrace.ipc.settings import Settings
+
+Done = Callable[..., None]  # is given the error, if there is one, and its status
+_ABORTED = Failure(503, "the request was ended because the operator paused the engine")
+_PAUSED = Failure(503, "the operator has paused the engine")
+
+
+class OpenRequests(Protocol):
+    """What this needs of the scheduler."""
+
+    @property
+    def max_model_len(self) -> int: ...
+    def has_unfinished(self) -> bool: ...
+    def fail_unfinished(self, failure: Failure) -> None: ...
+    def clear_cache(self) -> None: ...
+
+
+class Maintenance:
+    """Carries the commands out, and tells the scheduler whether it may take requests and plan steps."""
+
+    def __init__(self, settings: Settings, requests: OpenRequests, batcher: Batcher, ranks: Ranks) -> None:
+        self.is_active = False  # until the first command that changes something, `step` and `holds_steps` are idle
+        self._requests, self._batcher, self._ranks = requests, batcher, ranks
+        self._transfers_kv = settings.kv_transfer_port is not None or bool(settings.kv_transfer_peer)
+        self._rebuilds = Rebuilds(ranks)
+        self._mode: commands.PauseMode | None = None
+        self._pausing: list[Done] = []  # they wait for the engine to stand still
+        self._parts_asleep: set[commands.SleepPart] = set()
+        self._attempts, self._num_reloads = count(1), 0
+
+    @property
+    def holds_steps(self) -> bool:
+        return self._mode == "keep" or self._rebuilds.is_busy or self._rebuilds.sleep_level > 0
+
+    @property
+    def refusal(self) -> Failure | None:
+        """For a new request."""
+        return _PAUSED if self._mode in ("abort", "wait") else None
+
+    def run(self, command: commands.MaintenanceCommand, reply: Reply) -> None:
+        done = partial(self._reply, reply, command.id)
+        self.is_active |= not isinstance(command, commands.ReadEngineState)
+        match command:
+            case commands.Sleep() | commands.ReloadWeights() if self._transfers_kv:
+                done("an engine that exchanges KV blocks with others cannot sleep, or have other weights than theirs")
+            case commands.Pause():
+                self._pause(command.mode, partial(self._finish_pause, command.clears_cache, done))
+            case commands.Resume():
+                self._resume()
+                done()
+            case commands.Sleep():
+                self._parts_asleep = set(get_args(commands.SleepPart))
+                self._pause(command.mode, partial(self._sleep, command.level, done))
+            case commands.WakeUp():
+                self._wake_up(command.parts, done)
+            case commands.ReloadWeights():
+                weights = NewWeights(next(self._attempts), command.folder, command.stamp)
+                self._rebuilds.add(Change(partial(self._finish_reload, command.version, done), weights))
+            case commands.ReadEngineState():
+                done()
+            case _:
+                assert_never(command)
+
+    def step(self) -> None:
+        """Ahead of planning."""
+        if self._pausing and not (self._batcher.in_flight if self._mode == "keep" else self._requests.has_unfinished()):
+            self._end_pausing()
+        if self._rebuilds.is_busy and self._ranks.capacity is not None:
+            self._requests.clear_cache()
+            if self._batcher.has_left_ranks:
+                self._rebuilds.send_next()
+
+    def forget_ranks(self) -> None:
+        self._rebuilds.forget_ranks()
+
+    def _pause(self, mode: commands.PauseMode, then: Done) -> None:
+        self._mode = mode
+        self._pausing.append(then)
+        if mode == "abort":
+            self._requests.fail_unfinished(_ABORTED)
+
+    def _end_pausing(self, *error: object) -> None:
+        pausing, self._pausing = self._pausing, []
+        for then in pausing:
+            then(*error)
+
+    def _finish_pause(self, clears_cache: bool, done: Done, *error: object) -> None:
+        if clears_cache and not error:
+            self._requests.clear_cache()
+        done(*error)
+
+    def _resume(self) -> None:
+        self._mode = None
+        self._end_pausing("the engine was resumed before it had paused", 409)
+
+    def _sleep(self, level: int, done: Done, *error: object) -> None:
+        if error:
+            done(*error)
+        else:
+            self._rebuilds.add(Change(partial(_with_context, "the engine cannot sleep", done), sleep_level=level))
+
+    def _wake_up(self, parts: list[commands.SleepPart] | None, done: Done) -> None:
+        def finish(error: str | None) -> None:
+            if error is None:
+                self._resume()
+            _with_context("the engine cannot wake", done, error)
+
+        was_asked_to_sleep = bool(self._parts_asleep)
+        self._parts_asleep -= set(parts or self._parts_asleep)
+        if self._parts_asleep or not (was_asked_to_sleep or self._rebuilds.sleep_level):
+            done()
+        else:
+            self._end_pausing("the engine was woken before it had paused", 409)
+            self._rebuilds.add(Change(finish, sleep_level=0))
+
+    def _finish_reload(self, version: str | None, done: Done, error: str | None) -> None:
+        if error is None:
+            self._num_reloads += 1
+            self._batcher.weight_version = version or str(self._num_reloads)
+        _with_context("the weights were not replaced", done, error)
+
+    def _reply(self, reply: Reply, command_id: int, error: str | None = None, status: int = 400) -> None:
+        if error:
+            reply(commands.Result(command_id, error, status))
+            return
+        state = commands.EngineState(
+            command_id,
+            is_paused=self._mode is not None,
+            is_sleeping=self._rebuilds.sleep_level > 0,
+            weight_version=self._batcher.weight_version,
+            max_model_len=self._requests.max_model_len,
+        )
+        reply(state)
+
+
+def _with_context(outcome: str, done: Done, error: str | None) -> None:
+    done(error and f"{outcome}: {error}")
