@@ -31,8 +31,7 @@ def quantize_int4(native: ModuleType, pool: object, weights: Sequence[Tensor]) -
     shares = torch.zeros(len(weights), -(-outputs // BAND_ROWS), inputs)
     for weight, sums in zip(weights, shares, strict=True):
         native.sum_input_shares(pool, weight.data_ptr(), outputs, inputs, BAND_ROWS, sums.data_ptr())
-    sizes = shares.sum((0, 1))
-    input_scales = (sizes / sizes.mean().clamp_min(1e-30)).sqrt().clamp_min(LEAST_INPUT_SCALE)
+    input_scales = _typical_sizes(shares.flatten(0, 1))
 
     factors, groups, turned = 1 / input_scales, -(-inputs // TURNED_GROUP), []
     for weight in weights:
@@ -46,3 +45,15 @@ def quantize_int4(native: ModuleType, pool: object, weights: Sequence[Tensor]) -
             Weight4(codes=codes, scales=scales, group_size=TURNED_GROUP, inputs=groups * TURNED_GROUP, table=TABLE)
         )
     return turned, input_scales
+
+
+def _typical_sizes(shares: Tensor) -> Tensor:
+    """From `[bands, inputs]` squares, by a harmonic mean, in which a band with small weights for an input prevails.
+
+    Of attention's fused matrix, only the values' rows are small where activations are large, and nearly all of the loss
+    is theirs. A plain mean would follow the queries and keys.
+    """
+    totals = shares.mean(1, keepdim=True)
+    relative = (shares / totals).where(totals > 0, 1).clamp_min(LEAST_INPUT_SCALE**2)
+    squares = 1 / (1 / relative).mean(0)
+    return (squares / squares.mean()).sqrt().clamp_min(LEAST_INPUT_SCALE)

@@ -125,3 +125,11 @@ def test_weights_quantized_while_loading_are_close_and_small(level, format, tole
     assert relative_error(together.flatten(), (x @ weight.T).flatten()) < tolerance
     assert torch.equal(backend.linear(x[7:8], matrix), together[7:8])
     assert sum(part.nbytes for part in matrix.memory.values()) < 1.16 * weight.numel() * bits / 8
+
+
+def test_int4_spares_the_few_rows_that_are_small_where_activations_are_large(level):
+    """As the values' rows are, in a matrix that they share with queries and keys."""
+    weight, x = normal(640, 128), normal(8, 128, seed=1)
+    weight[:576, :2], weight[576:, :2], x[:, :2] = weight[:576, :2] * 3, weight[576:, :2] / 10, x[:, :2] * 30
+    backend = CpuBackend(level, 1, "int4")
+    assert relative_error(backend.linear(x, backend.pack(weight))[:, 576:], x @ weight[576:].T) < 0.15
