@@ -3,8 +3,10 @@
 Within a version, fields and message types are only ever added, and readers skip those that they do not know.
 """
 
+from contextlib import suppress
 from typing import Annotated, Literal
 
+import msgpack
 from msgspec import Meta, Raw, Struct
 
 from tailrace.ipc.commands import ClientCommand, ClientResult, OperatorCommand
@@ -12,6 +14,7 @@ from tailrace.ipc.status import Status
 
 VERSION = 1
 HEARTBEAT_SECONDS = 1.0  # a client with an open request hears from the router at least this often
+_MAX_SCANNED_FIELDS = 64
 
 ClientId = Annotated[int, Meta(ge=0)]
 
@@ -26,11 +29,18 @@ class Request(Struct, tag="request"):
     headers: dict[str, str] = {}
 
 
-class RequestStub(Struct):
-    """As much of a malformed `Request` as it takes to end it."""
-
-    type: Literal["request"]
-    id: ClientId
+def id_of_malformed_request(frame: bytes) -> int | None:
+    """All that it takes to end it. The fields are read one by one, as far as that goes, and the others are skipped."""
+    unpacker, found = msgpack.Unpacker(max_buffer_size=len(frame), max_array_len=0, max_map_len=0), dict[str, object]()
+    with suppress(ValueError, msgpack.UnpackException):
+        unpacker.feed(frame)
+        for _ in range(min(unpacker.read_map_header(), _MAX_SCANNED_FIELDS)):
+            if (key := unpacker.unpack()) in ("type", "id"):
+                found[key] = unpacker.unpack()
+            else:
+                unpacker.skip()
+    request_id = found.get("id")
+    return request_id if found.get("type") == "request" and type(request_id) is int and request_id >= 0 else None
 
 
 class Abort(Struct, tag="abort"):

@@ -37,7 +37,7 @@ class Decoder(Generic[M]):
         try:
             message: M = self._decode(frame)
         except RecursionError:
-            raise UndecodableError("the message is nested too deeply") from None
+            raise UndecodableError("the message is nested too deeply", frame) from None
         except (msgspec.DecodeError, ValueError, TypeError, OverflowError, MemoryError) as error:
             raise UndecodableError(str(error) or type(error).__name__, frame) from None
         return message

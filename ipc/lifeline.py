@@ -102,6 +102,8 @@ def _ask_mechanism(url: str) -> bytes:
             greeting = answer.read(_MECHANISM.stop)
     except OSError as error:
         raise type(error)(f"{UNREACHABLE} {url}: {error.strerror or error}") from None
-    if len(greeting) < _MECHANISM.stop or greeting[0] != _GREETING_START[0]:
+    if greeting and greeting[0] != _GREETING_START[0]:
         raise ConnectionError(f"what listens at {url} does not answer as ZeroMQ does")
+    if len(greeting) < _MECHANISM.stop:  # as a proxy does while its link is down
+        raise ConnectionError(f"{UNREACHABLE} {url}: it hung up, and does not answer as ZeroMQ does")
     return greeting[_MECHANISM].rstrip(b"\0")

@@ -13,12 +13,8 @@ class Route:
     method: Literal["GET", "POST"] | None  # None: it is not served over HTTP
     handler: str  # "module:function" under workers/protocols/. A worker imports it when it is first asked for.
     errors: ErrorShape = OPENAI_ERRORS
+    headers: tuple[str, ...] = ("content-type", "x-request-id", *_ADAPTER_HEADERS)  # those that reach the handler
     task: Literal["generate", "embed", "score"] | None = "generate"  # what the model must be for; None: anything
-    headers: tuple[str, ...] = (
-        "content-type",
-        "x-request-id",
-        *_ADAPTER_HEADERS,
-    )  # the HTTP headers that reach the handler
 
 
 ROUTES = {

@@ -42,8 +42,8 @@ def main(start: Start, launcher: child.Launcher) -> None:
     gc.freeze()
     gc.set_threshold(20_000)  # a step makes thousands of short-lived records, and none of them a cycle
     sys.setswitchinterval(0.0005)  # while a thread prepares, the loop waits this long for the GIL after a system call
-    with asyncio.Runner(loop_factory=BlamingLoop) as runner:
-        runner.run(_serve(start, launcher, Context(settings, model, tokenizer, plugins), scheduler))
+    # Not `asyncio.run`: on the way out that cancels every task, which would fail requests that can move instead.
+    BlamingLoop().run_until_complete(_serve(start, launcher, Context(settings, model, tokenizer, plugins), scheduler))
 
 
 def _ask_context_length(scheduler: Link[event_log.ToWorker]) -> int:

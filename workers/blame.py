@@ -111,6 +111,12 @@ class BlamingLoop(uvloop.Loop):
     def call_later(self, delay: float, *call: Any, context: Context | None = None) -> asyncio.TimerHandle:  # type: ignore[override]
         return super().call_later(delay, *_owned(call, context), context=context)  # uvloop's `call_at` comes here too
 
+    def add_reader(self, descriptor: Any, *call: Any) -> None:  # type: ignore[override]
+        super().add_reader(descriptor, *_owned(call, None))
+
+    def add_writer(self, descriptor: Any, *call: Any) -> None:  # type: ignore[override]
+        super().add_writer(descriptor, *_owned(call, None))
+
 
 def _owned(call: tuple[Any, ...], context: Context | None) -> tuple[Any, ...]:
     owner = _owner.get() if context is None else context.get(_owner)

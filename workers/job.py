@@ -165,7 +165,7 @@ class PoolingJob:
 
     prompts: list[Prompt]
     cache_salt: str | None
-    write: Callable[[list[bytes], dict[str, int]], bytes]  # the answer in JSON, from the results and the usage
+    write: Callable[[list[bytes], dict[str, Any]], bytes]  # the answer in JSON, from the results and its last fields
     answer_bytes: int  # at most
 
 

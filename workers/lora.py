@@ -7,7 +7,7 @@ if the adapter has been unloaded since.
 import re
 from collections.abc import Iterator
 
-from tailrace.ipc.lora import ADAPTER_FIELDS, MAX_NAME_LENGTH, not_loaded
+from tailrace.ipc.lora import ADAPTER_FIELDS, MAX_NAME_LENGTH, PLACEHOLDER_MODELS, not_loaded
 from tailrace.workers.job import Call, Context, Job, RefusalError
 
 _IN_CUSTOM_ATTRIBUTES = re.compile(r"(?:^|[;,])\s*adapter\s*=([^;,]*)")
@@ -41,8 +41,9 @@ def _names_given(job: Job, call: Call, context: Context) -> Iterator[str]:
     """LMI's clients give "" for the base model."""
     if job.model is not None and job.model not in context.settings.model_names:
         yield job.model
-    if call.headers.get("model") in context.adapters:  # in LMI's paths, where any other name may mean the base model
-        yield call.headers["model"]
+    in_path, base_names = call.headers.get("model", ""), {*context.settings.model_names, *PLACEHOLDER_MODELS}
+    if context.settings.enable_lora and base_names.isdisjoint((in_path, in_path.rpartition("/")[0])):  # with a version
+        yield in_path
     yield from _names_beside_model(call)
 
 

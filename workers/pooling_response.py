@@ -5,13 +5,15 @@ import logging
 from functools import partial
 
 from tailrace.ipc.client import Error
-from tailrace.ipc.event_log import Event, Failed, Pooled, unpacked
+from tailrace.ipc.event_log import Event, Failed, Pooled, WeightVersion, unpacked
+from tailrace.ipc.generation import LAUNCH_VERSION
 from tailrace.workers.job import PoolingJob
 from tailrace.workers.preparing import Place
 from tailrace.workers.response import Shared, describe
 
 log = logging.getLogger(__name__)
 _MAX_BYTES_ON_LOOP = 2**19  # an answer of this size takes about a millisecond to write
+_MIXED = Error(503, "the weights were replaced part-way, and results of two models do not compare: send it again")
 
 
 class PoolingResponse:
@@ -21,13 +23,22 @@ class PoolingResponse:
         self._id, self._shared, self._answer_bytes = request_id, shared, job.answer_bytes
         self._results, self._num_missing = [b""] * len(job.prompts), len(job.prompts)
         num_tokens = sum(len(prompt.token_ids) for prompt in job.prompts)
-        self._write = partial(job.write, self._results, {"prompt_tokens": num_tokens, "total_tokens": num_tokens})
+        self._versions = [LAUNCH_VERSION]  # of the weights
+        closing: dict[str, object] = {"usage": {"prompt_tokens": num_tokens, "total_tokens": num_tokens}}
+        if shared.context.settings.server_dev_mode:
+            closing["weight_versions"] = self._versions
+        self._write = partial(job.write, self._results, closing)
         self._task: asyncio.Task[None] | None = None
 
     def take(self, packed: Event) -> None:
         for event in unpacked([packed]):
             if isinstance(event, Failed):
                 self._shared.end(self._id, Error(event.failure.status, event.failure.message))
+            elif isinstance(event, WeightVersion):
+                if self._num_missing < len(self._results):
+                    self._shared.end(self._id, _MIXED)
+                    return
+                self._versions[0] = event.version
             elif isinstance(event, Pooled):
                 self._results[event.choice] = event.data
                 self._num_missing -= 1

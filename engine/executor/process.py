@@ -38,7 +38,6 @@ class ModelRank(RankCore):
     def _use(self, rank: Rank) -> None:
         self._pipeline: Pipeline | None = Pipeline(rank.executor, self.report)
         self._kv_transfer: KvTransferWorker | None = KvTransferWorker(rank.runner, self.incarnation, self.send)
-        self._adapters = rank.adapters
 
     def rebuild(self, command: Rebuild) -> None:
         while not self.is_idle:  # rank 0 has reported the last step, but this one may not have collected it
@@ -63,12 +62,12 @@ class ModelRank(RankCore):
             self._compiling[command.request_id] = command.id
 
     def read_adapter(self, command: ReadAdapter) -> None:
-        if self._adapters is None:
+        if (adapters := self._rebuilder.adapters) is None:
             self.answer(command.id)
         elif command.folder is None:
-            self.adapter_reads.submit(command.id, partial(self._adapters.remove, command.adapter_id))
+            self.adapter_reads.submit(command.id, partial(adapters.remove, command.adapter_id))
         else:
-            self.adapter_reads.submit(command.id, partial(self._adapters.add, command.adapter_id, command.folder))
+            self.adapter_reads.submit(command.id, partial(adapters.add, command.adapter_id, command.folder))
 
     def transfer_kv(self, message: kv_transfer.ToRank) -> None:
         assert self._kv_transfer is not None

@@ -11,6 +11,7 @@ from typing import TypeVar, cast
 
 import torch
 
+from tailrace.engine.executor.lora.store import AdapterStore
 from tailrace.engine.executor.startup import Rank
 from tailrace.engine.models import Model
 from tailrace.ipc.plans import NewWeights, Rebuild
@@ -24,6 +25,7 @@ class Rebuilder:
 
     def __init__(self, rank: Rank) -> None:
         self.rank: Rank | None = rank  # None while it sleeps
+        self.adapters = rank.adapters  # they can be loaded meanwhile
         self._builder, self._store, self._capacity = rank.builder, rank.builder.store, rank.capacity
         self._model: Model | None = rank.runner.model
         self._layout, self._is_on_gpu = _layout(rank.runner.model), rank.runner.device.type == "cuda"
@@ -49,8 +51,10 @@ class Rebuilder:
         folder = self._together(lambda: self._store.fetch(new))
         self.rank = None
         self._free_memory()
-        self._model = self._together(lambda: self._load(folder, dummy=False))
+        self._model = self._together(lambda: self._load(folder))
         self._store.number = new.number
+        if self.adapters:
+            self.adapters = AdapterStore(self._model, self._builder.start.folder)
 
     def _set_level(self, level: int) -> None:
         if not level and self._sleep_level:
@@ -66,16 +70,12 @@ class Rebuilder:
     def _wake(self) -> None:
         self._free_memory()
         if (model := self._model) is None:
-            model = self._model = self._together(self._load_again)
+            model = self._model = self._together(self._builder.load_current)
         runners = self._together(lambda: self._builder.allocate(model, self._capacity))
         self.rank = self._builder.finish(runners, self._capacity)
 
-    def _load_again(self) -> Model:
-        self._store.check_unchanged()
-        return self._load(self._store.folder, self._store.is_dummy)
-
-    def _load(self, folder: str, dummy: bool) -> Model:
-        model = self._builder.load(folder, dummy)
+    def _load(self, folder: str) -> Model:
+        model = self._builder.load(folder)
         if _layout(model) != self._layout:
             raise ValueError("its layers or heads differ from those that the engine was started with")
         return model
@@ -106,5 +106,6 @@ class _Refusal(Exception):
 
 
 def _layout(model: Model) -> object:
-    """What the scheduler's `Capacity` was worked out from."""
-    return model.cache_specs, model.hidden_size, model.short_context, model.tower and model.tower.max_stretch
+    """What the scheduler's `Capacity` was worked out from, and what adapters were checked against."""
+    stretch, shapes = model.tower and model.tower.max_stretch, model.lora and model.lora.shapes
+    return model.cache_specs, model.hidden_size, model.short_context, stretch, shapes

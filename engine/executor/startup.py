@@ -79,12 +79,16 @@ class RankBuilder:
         self._constraints = Constraints(start.model, settings.trust_remote_code)
 
     def first_rank(self, on_progress: OnProgress) -> Rank:
-        model = self.load(self.store.folder, self.store.is_dummy, on_progress)
+        model = self.load_current(on_progress)
         self.rendezvous.wait_for_all("loaded")
         capacity = self._size(model)
         return self.finish(self.allocate(model, capacity), capacity)
 
-    def load(self, folder: str, dummy: bool, on_progress: OnProgress | None = None) -> Model:
+    def load_current(self, on_progress: OnProgress | None = None) -> Model:
+        self.store.check_unchanged()
+        return self.load(self.store.folder, self.store.is_dummy, on_progress)
+
+    def load(self, folder: str, dummy: bool = False, on_progress: OnProgress | None = None) -> Model:
         """It has no collective, so it may fail on one rank alone."""
         start, settings = self.start, self.start.settings
         model = _loader(start, self._backend)(

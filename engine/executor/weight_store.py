@@ -6,6 +6,7 @@ stream goes on with the same weights whatever has become of their folder.
 
 import fcntl
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,6 +26,8 @@ from tailrace.ipc.control import Start
 from tailrace.ipc.plans import NewWeights
 
 _CONFIG_FILES = ("config.json", *QUANTIZATION_FILES)
+_FIXED_KEYS = ("model_type", "auto_map", "quant_method")
+_SIZE_KEY = re.compile("size|dim|head|layers|experts|positions|position_embeddings|rank|window")
 _KEPT_FILES = ("*processor_config.json", "*.py")  # never taken from a new folder, so no request brings code
 
 
@@ -37,8 +40,7 @@ class WeightStore:
         self._current = self._root / "current"
         self.number = int(os.readlink(self._current)) if self._current.is_symlink() else 0  # of those in use
         self._starts_dummy = start.settings.load_format == "dummy"
-        read_config(self.folder)  # for its clearer message, if the folder is gone
-        self._launch_stamp = None if self.number or self._starts_dummy else weights_stamp(self._launch_folder)
+        self._launch_stamp = Path(start.folder, f"launch-stamp-{start.index}")
 
     @property
     def folder(self) -> str:
@@ -49,9 +51,14 @@ class WeightStore:
         return self._starts_dummy and not self.number
 
     def check_unchanged(self) -> None:
-        """Before the weights in use are read again. Those of the launch are not copied, as most engines never sleep."""
-        if not self.number and not self.is_dummy and weights_stamp(self.folder) != self._launch_stamp:
-            raise ValueError(f"the weights in {self.folder} have been written since the launch: reload them, then wake")
+        """Before the weights in use are read. Those of the launch are not copied, as most engines read them once."""
+        if self.number or self.is_dummy:
+            return
+        stamp = weights_stamp(self.folder)
+        if not self._launch_stamp.is_symlink():
+            self._launch_stamp.symlink_to(stamp)  # a link is written whole or not at all
+        elif os.readlink(self._launch_stamp) != stamp:
+            raise ValueError(f"the weights in {self.folder} have been written since the launch: reload or restart")
 
     def fetch(self, new: NewWeights) -> str:
         """The folder of their copy, which the first rank to ask makes."""
@@ -82,8 +89,7 @@ class WeightStore:
         source, present = Path(new.folder), Path(self.folder)
         _check_stamp(new)
         configured = source if (source / "config.json").exists() else present
-        if _kind(configured) != _kind(present):
-            raise ValueError(f"it holds another kind of model, {_kind(configured)}, than {_kind(present)}")
+        _check_same_kind(_kind(configured), _kind(present))
         for part in ("", *self._stages):
             _check_numbers(Checkpoint(source / part))
             (copy / part).mkdir(parents=True, exist_ok=True)
@@ -107,20 +113,22 @@ def _check_stamp(new: NewWeights) -> None:
 
 
 def _kind(folder: Path) -> dict[str, object]:
-    """What the workers, the kernels or the choice of code were set up for."""
-    config = text_config(read_config(folder))
-    kind = {key: config.get(key) for key in ("model_type", "vocab_size", "auto_map")}
-    return {
-        key: value
-        for key, value in (kind | {"quant_method": quantization_config(folder).get("quant_method")}).items()
-        if value
-    }
+    """What the workers, the cache, the adapters and the choice of code were set up for."""
+    config = text_config(read_config(folder)) | {"quant_method": quantization_config(folder).get("quant_method")}
+    sizes = {key: value for key, value in config.items() if type(value) is int and _SIZE_KEY.search(key)}
+    return {key: config.get(key) for key in _FIXED_KEYS} | sizes
+
+
+def _check_same_kind(new: dict[str, object], old: dict[str, object]) -> None:
+    """A size that only one states is passed over, since transformers writes the defaults out when it saves."""
+    if key := next((key for key in old if new.get(key, old[key]) != old[key]), None):
+        raise ValueError(f"it holds another kind of model: its {key} is {new[key]}, not {old[key]}")
 
 
 def _check_numbers(checkpoint: Checkpoint) -> None:
-    """A training run that diverged would fail every request. Only a bound, which is no matrix, may be infinite."""
+    """A training run that diverged would fail every request. Only a scalar, such as a bound, may be infinite."""
     for name in checkpoint.names:
         if (tensor := checkpoint.view(name)).dtype in FLOATS and tensor.numel():
             low, high = tensor.aminmax()
-            if low.isnan() or (tensor.ndim > 1 and not (low.isfinite() and high.isfinite())):
+            if low.isnan() or (tensor.ndim and not (low.isfinite() and high.isfinite())):
                 raise ValueError(f"tensor {name} holds NaN or infinity")

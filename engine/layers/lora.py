@@ -5,7 +5,9 @@ changes, so tapes and graphs follow it, and a `Linear` needs no batch.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -39,6 +41,12 @@ class LoraSlots:
     def register(self, product: "Lora") -> None:
         self._products.append(product)
         self.shapes |= {target.module: target.shape for target in product.targets}
+
+    def outline(self) -> Self:
+        """Enough to check an adapter against, without the slots' memory, which a sleeping rank frees."""
+        outline = copy(self)
+        outline._products = []
+        return outline
 
     def write(self, slot: int, pairs: Mapping[str, LoraPair]) -> None:
         """`pairs` are whole, by module. Those that are missing are left as in the base model."""

@@ -64,7 +64,7 @@ class Scheduler:
         self._compiling: dict[int, Request] = {}  # by id
         self._unwelcomed: list[bytes] = []  # workers that wait to hear the length of the context
         self._adapters = Adapters(self.ranks, settings.model_names)
-        self._maintenance = Maintenance(settings, self, self._batcher, self.ranks)
+        self._maintenance = Maintenance(settings, self, self._event_logs, self._batcher, self.ranks)
         self._num_launch_adapters = len(model.adapters)  # that are yet to be loaded
         for name, folder in model.adapters.items():
             self._adapters.run(commands.LoadAdapter(name, folder), self._on_launch_adapter)
@@ -225,7 +225,7 @@ class Scheduler:
             adapter = self._adapters.acquire(submit.adapter) if submit.adapter else None
             request = self._intake.new_request(submit, self._event_logs.unsent_to(reader), self._now, adapter)
             self._event_logs.open(request)
-            if refusal := self._maintenance.refusal:
+            if refusal := self._maintenance.refusal(request.id):
                 self._fail(request, refusal)
             elif submit.adapter and not adapter:
                 self._fail(request, Failure(404, not_loaded(submit.adapter)))

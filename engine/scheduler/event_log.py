@@ -16,7 +16,7 @@ class EventLogs:
 
     def __init__(self) -> None:
         self._requests: dict[int, Request | None] = {}  # None: admitted, but not yet submitted
-        self._last_admitted = 0
+        self.last_admitted = 0
         self._unsent: defaultdict[bytes, list[Event]] = defaultdict(list)
 
     def __len__(self) -> int:
@@ -30,10 +30,14 @@ class EventLogs:
 
     def admit(self, request_id: int) -> None:
         self._requests.setdefault(request_id, None)
-        self._last_admitted = request_id
+        self.last_admitted = request_id
+
+    def awaits_submit(self, last_id: int) -> bool:
+        """Whether a worker is still preparing a request up to this one."""
+        return any(request is None and request_id <= last_id for request_id, request in self._requests.items())
 
     def was_released(self, request_id: int) -> bool:
-        return request_id <= self._last_admitted and request_id not in self._requests
+        return request_id <= self.last_admitted and request_id not in self._requests
 
     def unsent_to(self, reader: bytes) -> list[Event]:
         return self._unsent[reader]

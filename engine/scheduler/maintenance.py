@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from functools import partial
 from itertools import count
-from typing import Protocol, assert_never, get_args
+from typing import Any, Protocol, assert_never, get_args
 
 from tailrace.engine.scheduler.adapters import Reply
 from tailrace.engine.scheduler.batcher import Batcher
+from tailrace.engine.scheduler.event_log import EventLogs
 from tailrace.engine.scheduler.ranks import Ranks
 from tailrace.engine.scheduler.rebuilds import Change, Rebuilds
 from tailrace.ipc import commands
@@ -32,12 +33,15 @@ class OpenRequests(Protocol):
 class Maintenance:
     """Carries the commands out, and tells the scheduler whether it may take requests and plan steps."""
 
-    def __init__(self, settings: Settings, requests: OpenRequests, batcher: Batcher, ranks: Ranks) -> None:
+    def __init__(
+        self, settings: Settings, requests: OpenRequests, logs: EventLogs, batcher: Batcher, ranks: Ranks
+    ) -> None:
         self.is_active = False  # until the first command that changes something, `step` and `holds_steps` are idle
-        self._requests, self._batcher, self._ranks = requests, batcher, ranks
+        self._requests, self._logs, self._batcher, self._ranks = requests, logs, batcher, ranks
         self._transfers_kv = settings.kv_transfer_port is not None or bool(settings.kv_transfer_peer)
         self._rebuilds = Rebuilds(ranks)
         self._mode: commands.PauseMode | None = None
+        self._last_awaited = 0  # of the requests that the router had admitted when a pause began to wait
         self._pausing: list[Done] = []  # they wait for the engine to stand still
         self._parts_asleep: set[commands.SleepPart] = set()
         self._attempts, self._num_reloads = count(1), 0
@@ -46,10 +50,10 @@ class Maintenance:
     def holds_steps(self) -> bool:
         return self._mode == "keep" or self._rebuilds.is_busy or self._rebuilds.sleep_level > 0
 
-    @property
-    def refusal(self) -> Failure | None:
-        """For a new request."""
-        return _PAUSED if self._mode in ("abort", "wait") else None
+    def refusal(self, request_id: int) -> Failure | None:
+        """For a request that a worker submits. The command may have overtaken it on its way through that worker."""
+        is_refused = self._mode == "abort" or (self._mode == "wait" and request_id > self._last_awaited)
+        return _PAUSED if is_refused else None
 
     def run(self, command: commands.MaintenanceCommand, reply: Reply) -> None:
         done = partial(self._reply, reply, command.id)
@@ -59,12 +63,14 @@ class Maintenance:
                 done("an engine that exchanges KV blocks with others cannot sleep, or have other weights than theirs")
             case commands.Pause():
                 self._pause(command.mode, partial(self._finish_pause, command.clears_cache, done))
+            case commands.Resume() if self._parts_asleep or self._rebuilds.sleep_level:
+                done("the engine is asleep; waking it also resumes it", 409)
             case commands.Resume():
                 self._resume()
                 done()
             case commands.Sleep():
-                self._parts_asleep = set(get_args(commands.SleepPart))
                 self._pause(command.mode, partial(self._sleep, command.level, done))
+                self._parts_asleep = set(get_args(commands.SleepPart))
             case commands.WakeUp():
                 self._wake_up(command.parts, done)
             case commands.ReloadWeights():
@@ -77,7 +83,7 @@ class Maintenance:
 
     def step(self) -> None:
         """Ahead of planning."""
-        if self._pausing and not (self._batcher.in_flight if self._mode == "keep" else self._requests.has_unfinished()):
+        if self._pausing and self._stands_still():
             self._end_pausing()
         if self._rebuilds.is_busy and self._ranks.capacity is not None:
             self._requests.clear_cache()
@@ -87,7 +93,17 @@ class Maintenance:
     def forget_ranks(self) -> None:
         self._rebuilds.forget_ranks()
 
+    def _stands_still(self) -> bool:
+        if self._mode == "keep":
+            return not self._batcher.in_flight
+        is_preparing = self._mode == "wait" and self._logs.awaits_submit(self._last_awaited)
+        return not (is_preparing or self._requests.has_unfinished())
+
     def _pause(self, mode: commands.PauseMode, then: Done) -> None:
+        if (self._mode, mode) == ("wait", "keep"):
+            self._end_pausing("a later pause has kept the requests that this one waited for", 409)
+        elif self._mode != mode == "wait":
+            self._last_awaited = self._logs.last_admitted
         self._mode = mode
         self._pausing.append(then)
         if mode == "abort":
@@ -107,11 +123,16 @@ class Maintenance:
         self._mode = None
         self._end_pausing("the engine was resumed before it had paused", 409)
 
-    def _sleep(self, level: int, done: Done, *error: object) -> None:
+    def _sleep(self, level: int, done: Done, *error: Any) -> None:
+        def finish(problem: str | None, *status: object) -> None:
+            if problem and not self._rebuilds.sleep_level:
+                self._parts_asleep = set()
+            done(problem and f"the engine cannot sleep: {problem}", *status)
+
         if error:
-            done(*error)
+            finish(*error)
         else:
-            self._rebuilds.add(Change(partial(_with_context, "the engine cannot sleep", done), sleep_level=level))
+            self._rebuilds.add(Change(finish, sleep_level=level))
 
     def _wake_up(self, parts: list[commands.SleepPart] | None, done: Done) -> None:
         def finish(error: str | None) -> None:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any, Self, overload
 
 from tailrace.api import pooling
+from tailrace.api.llm_arguments import plain
 from tailrace.api.lora import LoRARequest
 from tailrace.api.pooling import EmbeddingRequestOutput, PoolingParams, ScoringRequestOutput
 from tailrace.api.postprocessors import UnreachableError, place
@@ -184,7 +185,12 @@ class Calls:
         self._session.check_open()
         params = SamplingParams() if params is None else params
         number, local = self._session.next_number(), None
-        body = self._defaults | request_fields(params) | fields | {"stream": bool(streaming), "cache_salt": cache_salt}
+        body = (
+            self._defaults
+            | request_fields(params)
+            | fields
+            | {"stream": bool(streaming), "cache_salt": plain(cache_salt)}
+        )
         if lora_request is not None:
             if not (isinstance(lora_request, LoRARequest) and lora_request.lora_name):
                 raise ValueError("lora_request must be a tailrace.LoRARequest with a lora_name")

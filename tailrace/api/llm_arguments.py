@@ -47,7 +47,7 @@ def read_arguments(arguments: Json) -> Settings:
             for setting, part in _cache_settings(value).items():
                 _set_once(given, setting, part)
         elif value is not None:
-            _set_once(given, _RENAMED.get(name, name), _plain(value))
+            _set_once(given, _RENAMED.get(name, name), plain(value))
     _take_foreign(given)
     for name in given:
         _check_name(name)
@@ -107,9 +107,10 @@ def _set_once(given: Json, name: str, value: object) -> None:
         raise ValueError(f"{name} is given twice under different names, as {given[name]!r} and {value!r}")
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
+    """Paths, dtypes and numpy's values as msgpack can hold them."""
     if isinstance(value, list | tuple):
-        return list(map(_plain, value))
+        return list(map(plain, value))
     if isinstance(value, os.PathLike):
         return os.path.abspath(value)
     if hasattr(value, "tolist"):  # numpy's numbers

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from tailrace.api.llm_arguments import plain
 from tailrace.api.session import Session, Ticket
 from tailrace.errors import RequestError
 
@@ -86,7 +87,7 @@ def _texts(given: str | Iterable[str]) -> list[str]:
 def _fields(params: PoolingParams, meaningless: str, call: str) -> Json:
     if getattr(params, meaningless) is not None:
         raise ValueError(f"{call} takes no {meaningless}")
-    return {name: value for name, value in vars(params).items() if value is not None}
+    return {name: plain(value) for name, value in vars(params).items() if value is not None}
 
 
 def _ask_all(session: Session, route: str, bodies: list[Json], use_tqdm: bool) -> list[tuple[Json, int]]:

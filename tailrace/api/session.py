@@ -14,8 +14,10 @@ import queue
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
 
 from msgspec import Raw
 
@@ -24,9 +26,10 @@ from tailrace.api.watch import WatchedConnection
 from tailrace.errors import EngineError, exception_for
 from tailrace.ipc.client import Error
 from tailrace.ipc.codec import encode
-from tailrace.ipc.commands import OperatorCommand, Result
+from tailrace.ipc.commands import OperatorCommand, Pause, Result, Sleep
 from tailrace.ipc.control import Address
 
+T = TypeVar("T")
 _RETRY_SECONDS = 0.25
 _SWEEP_SECONDS = 0.1
 ABORTED = Error(499, "the request was aborted")
@@ -82,7 +85,7 @@ class Session:
         self._thread = threading.Thread(target=self._run, name="tailrace", daemon=True)
         try:
             self._thread.start()
-            self._connection = asyncio.run_coroutine_threadsafe(self._connect(address), self._loop).result()
+            self._connection = self._wait_for(partial(self._connect, address))
         except BaseException:
             self._loop.call_soon_threadsafe(self._loop.stop)
             raise
@@ -117,28 +120,22 @@ class Session:
     def check(self) -> None:
         """Raises `EngineError` unless an engine answers."""
         try:
-            asyncio.run_coroutine_threadsafe(self._connection.health(), self._loop).result()
+            self._wait_for(self._connection.health)
         except ConnectionError:
             raise EngineError(self._connection.silence()) from None
 
     def operate(self, key: bytes, command: OperatorCommand) -> Result:
         """Waits for as long as the command takes. After a Ctrl-C, the engine still carries it out."""
         self.check_open()
-        outcome: queue.SimpleQueue[asyncio.Task[Result]] = queue.SimpleQueue()
-        self._post(
-            lambda: self._loop.create_task(self._connection.operate(key, command)).add_done_callback(outcome.put)
-        )
-        while True:
-            try:
-                result = outcome.get(timeout=_SWEEP_SECONDS).result()
-            except queue.Empty:
-                self.check_open()
-                continue
-            except ConnectionError as error:
-                raise EngineError(str(error)) from None
-            if result.error:
-                raise exception_for(result.error_status, result.error)
-            return result
+        try:
+            if isinstance(command, Pause | Sleep) and command.mode == "wait":
+                self._wait_for(partial(self._until_admitted, self.next_number()))
+            result = self._wait_for(partial(self._connection.operate, key, command))
+        except ConnectionError as error:
+            raise EngineError(str(error)) from None
+        if result.error:
+            raise exception_for(result.error_status, result.error)
+        return result
 
     def close(self, reason: str) -> None:
         """Open requests end with this error."""
@@ -148,6 +145,15 @@ class Session:
         self._post(self._stop)
         if threading.current_thread() is not self._thread:
             self._thread.join()
+
+    def _wait_for(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """Not through a `concurrent.futures.Future`, whose lock a Ctrl-C could leave held."""
+        outcome: queue.SimpleQueue[asyncio.Task[T]] = queue.SimpleQueue()
+        self._post(lambda: self._loop.create_task(work()).add_done_callback(outcome.put))
+        while True:
+            with suppress(queue.Empty):
+                return outcome.get(timeout=_SWEEP_SECONDS).result()
+            self.check_open()
 
     def _post(self, action: Callable[..., None], *arguments: object) -> None:
         if os.getpid() == self._pid:
@@ -163,6 +169,14 @@ class Session:
     async def _connect(self, address: Address) -> WatchedConnection:
         self._sweep()
         return WatchedConnection(address, self._lose_all)
+
+    async def _until_admitted(self, number: int) -> None:
+        """Until the engine has every request before this number, so that it counts them as open."""
+        while True:
+            await self._connection.health()  # the answer comes behind any 429, which puts a request back
+            if not (self._backlog and self._backlog[0].number < number):
+                return
+            await asyncio.sleep(_SWEEP_SECONDS)
 
     def _sweep(self) -> None:
         """Finds the requests whose readers are gone. A finalizer would swallow a Ctrl-C that struck inside it."""

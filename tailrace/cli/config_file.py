@@ -16,6 +16,8 @@ from tailrace.ipc.textfile import read_text
 Entries = list[tuple[str, Any]]  # not a dict, which would hide a key that is given twice
 
 _BACKSLASH = re.compile(r"(\\(?:[\\:=#! ]|u[0-9a-fA-F]{4}|$))|\\", re.MULTILINE)  # the group matches an escape
+# Before another setting, this is a space that Java has escaped. As a continuation, it would swallow that setting.
+_LAST_ESCAPED_SPACE = re.compile(r"(?<!\\)((?:\\\\)*)\\ (?=\s*\n[\w.-]+ *[=:]|\s*\Z)")
 
 
 class _YamlLoader(yaml.BaseLoader, yaml.resolver.Resolver):
@@ -42,13 +44,13 @@ def from_file(path: str) -> dict[str, Any]:
 
 def _properties(text: str, path: str) -> Iterator[tuple[str, object, str]]:
     r"""Unlike in Java, spaces at a line's end do not count, and the backslashes of `C:\models\new` are kept."""
-    text = "\n".join(map(str.strip, text.split("\n")))
+    text = "\n".join(map(str.strip, _LAST_ESCAPED_SPACE.sub(r"\1\\u0020", text).split("\n")))
     number = 1
     for entry in javaproperties.parse(_BACKSLASH.sub(lambda found: found[1] or r"\\", text)):
         if isinstance(entry, javaproperties.KeyValue):
             if not entry.key or not {"=", ":"} & set(entry.source):
                 raise ValueError(f"{path}, line {number}: a line is like option.max_model_len=4096")
-            yield entry.key.strip(), entry.value.strip(), f"{path}, line {number}"
+            yield entry.key.strip(), entry.value, f"{path}, line {number}"
         number += entry.source.count("\n")
 
 

@@ -75,7 +75,7 @@ def _endpoint(settings: Settings) -> list[Address]:
 
 
 def _master_host(task: Task) -> str:
-    host = _when_resolved(task.master_addr)
+    host = _when_resolved(task.master_addr, "the master address")
     if ipaddress.ip_address(host).is_unspecified:
         raise ValueError(f"the master address is {task.master_addr}; give one by which the other hosts reach this one")
     if task.spans_hosts and is_loopback(host) and task.master_addr not in (host, "localhost"):
@@ -85,12 +85,12 @@ def _master_host(task: Task) -> str:
     return host
 
 
-def _when_resolved(name: str) -> str:
+def _when_resolved(name: str, what: str) -> str:
     """A cluster's DNS may learn of this host some time after it has started."""
     deadline, has_warned = time.monotonic() + RESOLVE_SECONDS, False
     while True:
         try:
-            return _numeric(name, "the master address")
+            return _numeric(name, what)
         except ValueError as error:
             if time.monotonic() > deadline:
                 raise
@@ -108,7 +108,7 @@ def _host_and_port(flag: str, url: str, num_ports: int = 1) -> tuple[str, int]:
     if port + num_ports > 65536:
         raise ValueError(f"{flag} {url} leaves no room for its {num_ports} ports")
     is_interface = host in [name for _, name in socket.if_nameindex()]
-    return host if host == "*" or is_interface else _numeric(host, flag), port
+    return host if host == "*" or is_interface else _when_resolved(host, flag), port
 
 
 def _numeric(host: str, what: str) -> str:

@@ -1,10 +1,12 @@
 """What an engine opens, and which of it needs the key."""
 
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
 
 import pytest
 
+from tailrace.ipc import lifeline
 from tailrace.ipc.control import Address
 from tailrace.ipc.settings import Settings, check
 from tailrace.launcher import addresses
@@ -72,3 +74,22 @@ def test_the_first_host_waits_a_while_for_its_own_name(key, monkeypatch):
     monkeypatch.setattr(addresses, "RESOLVE_SECONDS", -1)
     with pytest.raises(ValueError, match="localhost, which cannot be resolved"):
         ports(**job)
+
+
+def test_a_name_for_the_workers_endpoint_may_come_late_too(key, monkeypatch):
+    monkeypatch.setattr(
+        addresses, "numeric_host", Mock(side_effect=[socket.gaierror(socket.EAI_NONAME, ""), "127.0.0.1"])
+    )
+    assert ports(worker_endpoint="tcp://leader:7000", key_file=str(key)).nodes[0].url == "tcp://127.0.0.1:7000"
+
+
+def test_a_port_that_hangs_up_counts_as_a_link_that_may_come_back():
+    with socket.create_server(("127.0.0.1", 0)) as proxy, ThreadPoolExecutor(1) as pool:
+
+        def hang_up():
+            with proxy.accept()[0] as connection:
+                connection.recv(100)
+
+        pool.submit(hang_up)
+        with pytest.raises(ConnectionError, match=f"^{lifeline.UNREACHABLE}"):
+            lifeline._ask_mechanism(f"tcp://127.0.0.1:{proxy.getsockname()[1]}")

@@ -17,6 +17,7 @@ WAYS = [
     ("/invocations", CHAT | {"adapters": "fern"}, {}),
     ("/invocations", LMI | {"adapters": ["fern"]}, {}),
     ("/invocations", LMI, {"adapter": "fern"}),
+    ("/invocations", LMI, {"model": "fern"}),
     ("/invocations", LMI, {"x-amzn-sagemaker-adapter-identifier": "fern"}),
     ("/invocations", LMI, {"x-amzn-sagemaker-custom-attributes": "a=b; adapter=fern"}),
     ("/generate", {"inputs": "Hi", "parameters": {"max_new_tokens": 2, "adapter_id": "fern"}}, {}),

@@ -6,6 +6,7 @@ import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import openai
 import pytest
 
@@ -40,6 +41,7 @@ def test_the_openai_sdk(server):
     with tailrace.Client(server.status()["endpoint"]) as client:
         assert [each.outputs.embedding for each in client.embed(TEXTS)] == vectors
         assert client.embed([101, 1037, 102]) == client.embed("a")
+        assert len(client.embed("a", dimensions=np.int64(8))[0].outputs.embedding) == 8
 
 
 def test_batch_embeds_requests_and_lines_of_text(server, tmp_path):

@@ -8,6 +8,7 @@ import torch
 import transformers
 from torch.nn.functional import normalize
 
+from tailrace.ipc.commands import ReloadWeights
 from tailrace.ipc.routes import ROUTES
 from tailrace.workers.text.tokenizer import Tokenizer
 from tests.pooling.rig import EMBEDDER, RERANKER, hub_folder, pooling_rig, scores, tokenizer_of, vectors
@@ -139,6 +140,8 @@ def test_a_request_is_counted_before_it_is_spent():
         ({"input": "a", "dimensions": 385}, "from 1 to 384"),
         ({"input": "a", "encoding_format": "bytes"}, "encoding_format"),
         ({"input": "a", "embed_dtype": "float16"}, "embed_dtype"),
+        ({"input": "a", "normalized": False}, "normalized"),
+        ({"input": "a", "instruction": "b"}, "instruction"),
         ({"input": "a", "prompt_name": "query"}, "no prompt named 'query'"),
         ({"messages": [{"role": "user", "content": "a"}]}, "messages is not supported"),
     ],
@@ -152,6 +155,7 @@ def test_a_bad_embedding_request_is_told_why(embedder, body, message):
     ("route", "body", "message"),
     [
         ("/rerank", {"documents": ["a"]}, "query"),
+        ("/rerank", {"query": "a", "documents": ["a"], "top_k": 1}, "top_k"),
         ("/rerank", {"query": "a", "documents": []}, "from 1 to 4096 documents"),
         ("/rerank", {"query": "a", "documents": [{"image": "a"}]}, "image"),
         ("/rerank", {"query": "a", "documents": ["a"], "top_n": -1}, "top_n"),
@@ -174,3 +178,13 @@ def test_a_route_that_the_model_cannot_serve_says_what_it_is_for(embedder, reran
             error = rig.ask(path, {}).error
             assert error.status == 400 and its_route in error.message, (task, path)
     assert embedder.ask("/tokenize", {"prompt": "a"}).json()["tokens"] == [101, 1037, 102]
+
+
+def test_an_answer_never_mixes_two_versions_of_the_weights():
+    rig = pooling_rig(hub_folder(EMBEDDER), load_format="dummy", max_num_batched_tokens=8, server_dev_mode=True)
+    answer = rig.submit("/v1/embeddings", {"input": ["a"] * 200})
+    rig.run_until(lambda: rig.scheduler.totals.prompt_tokens)
+    rig.operate(ReloadWeights("/new", "stamp"))
+    rig.settle()
+    assert answer.status == 503 and "send it again" in answer.error.message
+    assert rig.ask("/v1/embeddings", {"input": ["a"] * 20}).json()["weight_versions"] == ["1"]

@@ -71,7 +71,7 @@ def test_the_routes_are_shut_by_default():
 
 def test_an_llm_takes_tensors():
     (folder, base), model = speaking_llama(), trained()
-    with tailrace.LLM(folder, enable_sleep_mode=True) as llm:
+    with tailrace.LLM(folder, enable_sleep_mode=True, max_num_seqs=2, max_queued_requests=2) as llm:
 
         def written():
             result = llm.generate(PROMPT, tailrace.SamplingParams(max_tokens=1, temperature=0, logprobs=0))
@@ -82,7 +82,9 @@ def test_an_llm_takes_tensors():
             llm.reload_weights({"model.norm.weight": torch.ones(96)})
         with pytest.raises(ValueError, match="later"):
             llm.pause_generation(mode="later")
-        llm.sleep(2)
+        results = [llm.generate_async(PROMPT, tailrace.SamplingParams(max_tokens=2)) for _ in range(20)]
+        llm.sleep(2, mode="wait")  # most of them are still on this side
+        assert all(result.result().finished for result in results)
         llm.reload_weights(base.named_parameters(), version="base")
         assert llm.is_sleeping() and llm.is_paused() and llm.server_info()["weight_version"] == "base"
         llm.wake_up()

@@ -76,7 +76,10 @@ def with_tensor(name, value):
         (with_tensor("value_head.weight", torch.ones(1, 96)), "value_head.weight"),
         (lambda folder: edit_config(folder, vocab_size=300), "another kind of model"),
         (lambda folder: edit_config(folder, auto_map={"AutoConfig": "own.Config"}), "another kind of model"),
-        (lambda folder: save_tiny(folder, "llama", num_hidden_layers=3), "layers or heads differ"),
+        (lambda folder: edit_config(folder, num_hidden_layers=3), "num_hidden_layers is 3, not 2"),
+        (lambda folder: edit_config(folder, intermediate_size=64), "intermediate_size is 64"),
+        (lambda folder: edit_config(folder, without=["num_key_value_heads"]), "has shape"),
+        (with_tensor("model.norm.weight", torch.full((96,), torch.inf)), "NaN or infinity"),
         (lambda folder: (folder / "config.json").write_text("{"), "not valid JSON"),
     ],
 )
@@ -133,9 +136,19 @@ def test_it_does_not_wake_with_other_weights_than_it_slept_with():
     engine.operate(commands.Sleep(2))
     shutil.copy(tiny_llama()[0] / "model.safetensors", folder)
     assert "have been written since the launch" in engine.operate(commands.WakeUp()).error
+    with pytest.raises(ValueError, match="have been written since the launch"):
+        engine.replace_rank()
     assert engine.operate(reload_command(folder, None)).is_sleeping
     engine.operate(commands.WakeUp())
     assert engine.together(WORK) == engine_of(tiny_llama()[0]).together(WORK)
+
+
+def test_an_adapter_is_checked_against_weights_that_came_during_a_sleep():
+    folder, base = tiny_llama()
+    engine, adapter = engine_of(folder, enable_lora=True), save_adapter(base, target_modules=["lm_head"])[0]
+    for command in (reload_command(changed(folder), None), commands.Sleep(2), reload_command(folder, None)):
+        engine.operate(command)
+    assert engine.operate(commands.LoadAdapter("fern", str(adapter))).folders == {"fern": str(adapter)}
 
 
 def test_on_a_gpu_the_graphs_are_captured_again(monkeypatch):

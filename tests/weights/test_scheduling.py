@@ -46,6 +46,24 @@ def test_a_pause_that_keeps_requests_changes_no_token(clears_cache):
     assert tokens(answer) == tokens(queued) == tokens(toy().ask("generate", LONG))
 
 
+@pytest.mark.parametrize("race", range(5))
+def test_a_pause_waits_for_requests_that_it_overtook(race):
+    rig = toy(race=race)
+    answers = [rig.submit("generate", body()) for _ in range(8)]
+    rig.operate(commands.Pause("wait"))
+    assert rig.scheduler.totals.generated_tokens == 32
+    rig.settle()
+    assert {answer.status for answer in answers} == {200}
+
+
+def test_a_pause_that_waits_fails_if_a_later_one_keeps_its_requests():
+    streaming(rig := toy())
+    results = []
+    rig.scheduler._run_command(commands.Pause("wait"), results.append)
+    assert rig.operate(commands.Sleep(1, "keep")).is_sleeping and results[0].error_status == 409
+    assert rig.operate(commands.Resume()).error_status == 409
+
+
 def test_a_resume_answers_a_pause_that_is_still_waiting():
     streaming(rig := toy())
     results = []

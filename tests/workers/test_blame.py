@@ -1,5 +1,9 @@
 """A worker's death is laid to the request whose user code was running, and never to one that runs only ours."""
 
+import asyncio
+import socket
+import sys
+
 import pytest
 
 from tailrace import Formatter
@@ -97,3 +101,27 @@ def test_a_request_is_blamed_while_a_processor_reads_it():
     rig = Rig(trace_of(), plugins=[Watching])
     assert rig.ask(CHAT, {"messages": MESSAGES}).error is None
     assert seen == [True] and not blames_anyone(rig)
+
+
+class ExitsInAReader(Formatter):
+    name = "exits-in-a-reader"
+
+    async def format(self, delta):
+        loop, (ours, theirs) = asyncio.get_running_loop(), socket.socketpair()
+        called = loop.create_future()
+
+        def on_readable():
+            loop.remove_reader(ours)
+            called.set_result(None)
+            sys.exit()
+
+        with ours, theirs:
+            theirs.send(b"x")
+            loop.add_reader(ours, on_readable)
+            await called
+        return "lived"
+
+
+def test_an_exit_in_a_callback_of_a_socket_stops_no_worker():
+    answer = Rig(plugins=[ExitsInAReader]).ask("generate", {"prompt": "a", "output_formatter": "exits-in-a-reader"})
+    assert answer.data == b"lived"

@@ -85,14 +85,18 @@ class _Mode:
     def check_two_requests(self) -> None:
         self._announce(f"two requests at once, {'streamed' if self._is_streamed else 'whole'}")
         route, body = self._request(self._is_streamed, [])
-        answers = self._rig.play(*(Script(route, body, self._splits(each)[:1], each.finish) for each in SIDE_BY_SIDE))
-        readings = list(map(_read, answers))
+        scripts = [Script(route, body, self._splits(each)[:1], each.finish, at) for at, each in enumerate(SIDE_BY_SIDE)]
+        readings = list(map(_read, self._rig.play(*scripts)))
         for reading, other in zip(readings, reversed(SIDE_BY_SIDE), strict=True):
             if foreign := _words_of(other, reading):
                 verdict = f"gives one request another's word {foreign[0]!r}: keep its state on the instance"
                 raise FaultError(verdict, f"wrote: {_shortened(reading.text)}")
         for reading, stream in zip(readings, SIDE_BY_SIDE, strict=True):
             self._count(stream, reading)
+        for reading, other in zip(readings, reversed(scripts), strict=True):
+            if f"{other.number:032}" in reading.text:
+                verdict = "gives one request another's id: keep its state on the instance"
+                raise FaultError(verdict, f"wrote: {_shortened(reading.text)}")
 
     def check_two_choices(self, request: Request) -> None:
         """A chunk comes of one choice's step, so only the last can have good reason to hold words of both."""

@@ -34,6 +34,7 @@ class Script(NamedTuple):
     body: dict[str, Any]
     choices: list[list[list[int]]]  # the steps of each; if it asks for more choices, they repeat these
     finish: Finish
+    number: int = 0  # its id is made from this
 
 
 class Rig(logging.Handler):
@@ -53,10 +54,10 @@ class Rig(logging.Handler):
         self._answers = {request_id: Answer() for request_id in self._scripts}
         self._open, self._unsubmitted, self._ended = set(self._scripts), set(self._scripts), self._loop.create_future()
         self._logs: list[list[Event]] = []
-        for number, (request_id, script) in enumerate(self._scripts.items()):
+        for request_id, script in self._scripts.items():
             raw = msgspec.Raw(msgspec.msgpack.encode(msgspec.json.encode(script.body)))
             assign = Assign(
-                request_id, script.route, raw, {"content-type": "application/json"}, f"{number:032}", created=0
+                request_id, script.route, raw, {"content-type": "application/json"}, f"{script.number:032}", created=0
             )
             assign.num_granted_bytes = self.context.settings.request_memory_bytes
             self._loop.call_soon(self._worker.handle, assign)

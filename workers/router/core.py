@@ -8,7 +8,6 @@ import logging
 import secrets
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -17,7 +16,7 @@ from msgspec.structs import replace
 from tailrace.ipc import client, commands, control, pool
 from tailrace.ipc.budget import ALLOWANCE_BYTES, admission_limit, in_mib, transit_limit
 from tailrace.ipc.client import End, Error, Head
-from tailrace.ipc.codec import Decoder, UndecodableError
+from tailrace.ipc.codec import UndecodableError
 from tailrace.ipc.event_log import CommandForScheduler, Ledger
 from tailrace.ipc.settings import Settings
 from tailrace.ipc.sockets import Sent
@@ -100,10 +99,9 @@ class Router:
     def from_unreadable_client(self, peer: bytes, error: UndecodableError) -> None:
         mailbox = self._mailbox(peer)
         mailbox.post(client.Unreadable(str(error)))
-        with suppress(UndecodableError):
-            stub: client.RequestStub = Decoder(client.RequestStub).decode(error.frame)
-            if stub.id not in mailbox.request_ids:
-                mailbox.chunks.ends.append(End(stub.id, Error(400, f"the request is malformed: {error}")))
+        request_id = client.id_of_malformed_request(error.frame)
+        if request_id is not None and request_id not in mailbox.request_ids:
+            mailbox.chunks.ends.append(End(request_id, Error(400, f"the request is malformed: {error}")))
 
     def from_worker(self, name: bytes, message: pool.FromWorker) -> None:
         if isinstance(message, pool.Join):

@@ -20,7 +20,7 @@ class AdapterStore:
     """`add` is slow, and may run on a thread. Whatever goes wrong is a ValueError."""
 
     def __init__(self, model: Model, folder: str) -> None:
-        self._slots, self._folder = model.lora, Path(folder)
+        self._slots, self._folder = model.lora and model.lora.outline(), Path(folder)
         self._unused_towers = AUDIO_TOWERS if model.tower else TOWERS
 
     def add(self, adapter_id: int, source: str) -> None:

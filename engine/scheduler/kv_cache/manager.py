@@ -169,6 +169,10 @@ class KvCacheManager:
             return None
         return self._take(hashes, self._find(wanted[:num_hits], spans), spans, num_hits)
 
+    def has_all_cached(self, hashes: BlockHashes, num_prompt_tokens: int) -> bool:
+        wanted = hashes.first(reusable_blocks(num_prompt_tokens))
+        return self._longest_hit(wanted)[0] == len(wanted)
+
     def keep_cached(self, allocation: Allocation) -> Callable[[], None]:
         """Once it is freed, its blocks are the last to leave the prefix cache, until the result is called."""
         awaited, blocks = self._pool.awaited, list(chain.from_iterable(self.block_ids(allocation)))

@@ -59,6 +59,10 @@ class KvConsumer:
         can_use_blocks = request.submit.sampling.prompt_logprobs is None and self._ranks.capacity is not None
         allocation = self._kv_cache.allocate_for_import(sequence.hashes, num_tokens) if can_use_blocks else None
         if allocation is None:
+            if can_use_blocks and not self._kv_cache.has_all_cached(sequence.hashes, num_tokens):
+                log.warning(
+                    "the KV cache has no room for a prompt's blocks from the other engine, so they are computed here"
+                )
             # Any fetch ends the producer's lease. Ask for no blocks, so that it need not hold them until that expires.
             self._to_producer(producer, Fetch(transfer_id, digest, reusable_blocks(num_tokens)))
             self._start(request)

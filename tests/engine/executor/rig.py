@@ -182,7 +182,7 @@ class _SteppedRank(RankCore):
         self.answer(command.id, error)
 
     def read_adapter(self, command):
-        self._rank.adapters.add(command.adapter_id, command.folder)
+        self.rebuilder.adapters.add(command.adapter_id, command.folder)
         self.answer(command.id)
 
 

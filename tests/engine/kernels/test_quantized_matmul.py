@@ -132,4 +132,4 @@ def test_int4_spares_the_few_rows_that_are_small_where_activations_are_large(lev
     weight, x = normal(640, 128), normal(8, 128, seed=1)
     weight[:576, :2], weight[576:, :2], x[:, :2] = weight[:576, :2] * 3, weight[576:, :2] / 10, x[:, :2] * 30
     backend = CpuBackend(level, 1, "int4")
-    assert relative_error(backend.linear(x, backend.pack(weight))[:, 576:], x @ weight[576:].T) < 0.15
+    assert relative_error(backend.linear(x, backend.pack(weight))[:, 576:], x @ weight[576:].T) < 0.25

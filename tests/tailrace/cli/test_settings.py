@@ -41,6 +41,7 @@ def test_every_kind_of_file_gives_the_same_settings(tmp_path, name, encoding, en
         ("c.properties", r"tokenizer=caf\u00e9 é \#1 # 2", {"tokenizer": "café é #1 # 2"}),
         ("c.properties", r"chat_template={{ '\n' }}", {"chat_template": r"{{ '\n' }}"}),
         ("c.properties", "# note \\\nrevision=00\\ \n  7\nport=", {"revision": "007"}),
+        ("c.properties", "chat_template=Answer\\:\\ \napi_key=k", {"chat_template": "Answer: ", "api_key": ["k"]}),
         ("c.properties", "enforce_eager=On\nlog_stats=0", {"enforce_eager": True, "log_stats": False}),
         ("c.yaml", "enforce-eager: on\nlog-stats: No", {"enforce_eager": True, "log_stats": False}),
         ("c.yaml", "max-model-len: 4k\nmax-num-seqs: 1.5K", {"max_model_len": 4000, "max_num_seqs": 1536}),
@@ -106,7 +107,7 @@ def test_a_usual_vllm_line_works():
     wanted = Settings(model="m", host="0.0.0.0", port=9000, tensor_parallel_size=2, dtype="float16", log_stats=False)
     wanted = replace(wanted, max_model_len=8000, served_model_name=["a", "b"], gpu_memory_utilization=0.8)
     wanted = replace(wanted, enable_prefix_caching=False, enable_auto_tool_choice=True, tool_call_parser="hermes")
-    assert settings(line) == replace(wanted, speculative="ngram")
+    assert settings(line) == replace(wanted, speculative="ngram", task="generate")
 
 
 @pytest.mark.parametrize(

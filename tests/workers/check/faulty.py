@@ -132,6 +132,16 @@ class OnTheClass(Formatter):
         return text
 
 
+class RequestOnTheClass(Formatter):
+    name, verdict = "request-on-the-class", "gives one request another's id"
+
+    def start(self):
+        type(self).shared_id = self.request.id
+
+    def format(self, delta):
+        return json.dumps({"id": self.shared_id, "text": delta.text}) + "\n"
+
+
 class OneBuffer(Formatter):
     name, verdict, held = "one-buffer", "mixes two choices' words", ""
 

@@ -56,7 +56,15 @@ def test_the_router_refuses_what_it_can_see_without_looking_inside(change, statu
 
 
 @pytest.mark.parametrize(
-    ("change", "ends"), [({"route": 5}, [400]), ({"route": 5, "id": 0}, []), ({"id": -1}, []), ({"type": "x"}, [])]
+    ("change", "ends"),
+    [
+        ({"route": 5}, [400]),
+        ({7: 5}, [400]),
+        ({"body": Raw(b"\x91" * 5000 + b"\0")}, [400]),
+        ({"route": 5, "id": 0}, []),
+        ({"id": -1}, []),
+        ({"type": "x"}, []),
+    ],
 )
 def test_a_malformed_request_is_ended_if_it_has_an_id_of_its_own(change, ends):
     lone = LoneRouter()

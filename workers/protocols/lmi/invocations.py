@@ -159,7 +159,7 @@ def _as_async_mode_asks(shown: Shown, stream: bool) -> Json:
 def _check_model(asked: str | None, context: Context) -> None:
     """A version may follow the name, which may itself hold a slash."""
     settings = context.settings
-    if asked is None or not settings.served_model_name or asked.rpartition("/")[0] in settings.model_names:
+    if asked is None or settings.enable_lora or asked.rpartition("/")[0] in settings.model_names:
         return
     try:
         model_name(asked, context)

@@ -26,7 +26,7 @@ class _Request(Options, kw_only=True):
 
 
 def embeddings(call: Call, context: Context) -> PoolingJob:
-    refuse_unsupported(call)
+    refuse_unsupported(call, instruction=None, prompt=None, normalized=True, embedding_type="float")
     asked, pooling = call.read(_Request), context.model.pooling
     assert pooling is not None
     if asked.dimensions is not None and not 1 <= asked.dimensions <= pooling.size:
@@ -37,9 +37,9 @@ def embeddings(call: Call, context: Context) -> PoolingJob:
     head = {"id": f"embd-{call.key}", "object": "list", "created": call.created}
     head["model"], prompts = model_name(asked.model, context), _prompts(asked, context)
 
-    def write(results: list[bytes], usage: dict[str, int]) -> bytes:
+    def write(results: list[bytes], closing: dict[str, Any]) -> bytes:
         data = [_row(index, result[: 4 * size], normalizes, encoding) for index, result in enumerate(results)]
-        return msgspec.json.encode(head | {"data": data, "usage": usage})
+        return msgspec.json.encode(head | {"data": data} | closing)
 
     return PoolingJob(prompts, asked.cache_salt, write, len(prompts) * size * _BYTES_PER_VALUE[encoding])
 

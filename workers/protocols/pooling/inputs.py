@@ -52,7 +52,10 @@ class Options(Struct, kw_only=True):
     cache_salt: str | None = None
 
 
-def refuse_unsupported(call: Call) -> None:
+def refuse_unsupported(call: Call, **only: object) -> None:
+    """`only` has more such fields, of this route alone, for which false asks for something too."""
+    if name := next((name for name, value in only.items() if call.body.get(name) not in (None, value)), None):
+        raise ValueError(f"{name} is not supported on {call.route}")
     for name, neutral in _UNSUPPORTED.items():
         if call.body.get(name) and call.body[name] not in (neutral, "native"):
             hint = "; prompt_name picks one of the model's prompts" if name in ("input_type", "task") else ""

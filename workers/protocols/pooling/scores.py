@@ -83,7 +83,7 @@ def _job(
     pairs: list[tuple[str, str]],
     describe: Callable[[list[float]], dict[str, Any]],
 ) -> PoolingJob:
-    refuse_unsupported(call)
+    refuse_unsupported(call, top_k=None, raw_scores=None, add_special_tokens=True)
     assert context.model.pooling is not None
     name, inputs = model_name(asked.model, context), Inputs(asked, context, asked.instruction)
     most = asked.max_tokens_per_query, asked.max_tokens_per_doc
@@ -91,9 +91,9 @@ def _job(
     choices = asked.use_activation, asked.activation, context.model.pooling.has_activation
     activate = _sigmoid if next(each for each in choices if each is not None) else float
 
-    def write(results: list[bytes], usage: dict[str, int]) -> bytes:
+    def write(results: list[bytes], closing: dict[str, Any]) -> bytes:
         scores = [activate(logit) for (logit,) in struct.iter_unpack("<f", b"".join(results))]
-        return msgspec.json.encode(describe(scores) | {"model": name, "usage": usage})
+        return msgspec.json.encode(describe(scores) | {"model": name} | closing)
 
     return PoolingJob(prompts, asked.cache_salt, write, len(prompts) * _BYTES_PER_ROW)
 
