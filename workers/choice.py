@@ -67,7 +67,7 @@ class Choice:
         for token_id in token_ids if finish is None else self._shown(token_ids, finish):
             self.num_tokens += 1
             text = "" if token_id in self._eos_ids else self._detokenizer.push(token_id)
-            texts.append(stops.push(text, self.num_tokens > self._min_tokens))
+            texts.append(text if stops.passes(text) else stops.push(text, self.num_tokens > self._min_tokens))
             if stops.matched is not None:
                 break
         if finish is None and stops.matched is None:

@@ -77,9 +77,7 @@ class Response:
                 self._num_tokens_left -= len(event.token_ids)
                 if self._is_flowing and self._is_light and self._task is None and self._num_tokens_left >= 0:
                     written = self._transcript.advance(event)
-                    if (
-                        type(written) is bytes and not self._transcript.is_complete
-                    ):  # the usual case, with no more calls
+                    if type(written) is bytes and not self._transcript.is_complete:  # the usual case, written out
                         self._num_events += 1
                         self._outbox.data(self._id, self._num_events, written)
                     else:

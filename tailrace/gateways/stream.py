@@ -72,7 +72,8 @@ class Stream:
             self._unread += data
             if len(self._unread) > ALLOWANCE_BYTES and self._holding is not None:
                 self._holding.hold(len(self._unread) + self._num_last_read)
-            self.wake()
+            if self._news is not None:  # a reader that is behind has been woken already
+                self.wake()
 
     def on_end(self, error: Error | None) -> None:
         self.has_ended, self.error = True, error

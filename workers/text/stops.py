@@ -4,7 +4,7 @@ Text is held back only while it could be the start of a stop string. The search 
 costs the same however many or long the strings are; states are built when first reached, so a request starts at once.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from weakref import WeakValueDictionary
 
 
@@ -48,10 +48,14 @@ class _Automaton:
 _in_use: WeakValueDictionary[tuple[str, ...], _Automaton] = WeakValueDictionary()
 
 
+def _never(text: str) -> bool:
+    return False
+
+
 class StopMatcher:
     """Finds the first stop string in one choice's text, and holds back whatever may be the start of one."""
 
-    __slots__ = ("_automaton", "_held", "_include", "_is_plain", "_state", "matched")
+    __slots__ = ("_automaton", "_held", "_include", "_state", "matched", "passes")
 
     def __init__(self, stops: Sequence[str], include: bool) -> None:
         """With `include`, the stop string is released too. An empty string matches nothing."""
@@ -60,7 +64,8 @@ class StopMatcher:
         key = tuple(stops)
         self._automaton = _in_use.get(key) or _in_use.setdefault(key, _Automaton(key))
         self._state = 0
-        self._is_plain = self._automaton.starts.isdisjoint
+        # Whether `push` would return this text as it is, and change nothing. It is no Python call, as most text passes.
+        self.passes: Callable[[str], bool] = self._automaton.starts.isdisjoint
         self._held = ""
 
     def push(self, text: str, armed: bool = True) -> str:
@@ -68,12 +73,10 @@ class StopMatcher:
 
         Once `matched` is set, the output is over: push no more.
         """
-        if not self._state and self._is_plain(text):
-            return text
-        return self._search(text, armed)
+        return text if self.passes(text) else self._search(text, armed)
 
     def flush(self) -> str:
-        held, self._held, self._state = self._held, "", 0
+        held, self._held, self._state, self.passes = self._held, "", 0, self._automaton.starts.isdisjoint
         return held
 
     def _search(self, text: str, armed: bool) -> str:
@@ -88,7 +91,7 @@ class StopMatcher:
         if self.matched is not None:
             held = self.flush()
             return text[: start + len(self.matched)] if self._include else (held + text)[: len(held) + start]
-        self._state = state
+        self._state, self.passes = state, _never if state else starts.isdisjoint
         if self._include:
             return text
         text = self._held + text
