@@ -38,7 +38,7 @@ class Rebuilder:
             if command.weights and command.weights.number != number:
                 self._replace_weights(command.weights)
             else:
-                self._together(self._store.keep)
+                self._store.keep()
             self._set_level(command.sleep_level)
         except _Refusal as refusal:
             error = str(refusal)

@@ -9,7 +9,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tailrace.engine.weights import FLOATS, Checkpoint
@@ -75,8 +75,11 @@ class WeightStore:
         return str(copy)
 
     def keep(self) -> None:
-        """From now on, new ranks start with the weights in use. All other copies go."""
-        with self._locked():
+        """From now on, new ranks start with the weights in use. All other copies go.
+
+        On a full disk nothing changes, and nothing is lost: new ranks then start with older weights, and are told.
+        """
+        with suppress(OSError), self._locked():
             if self.number:
                 (link := self._root / "next").unlink(missing_ok=True)
                 link.symlink_to(str(self.number))

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from tailrace.engine.executor.lora.peft_weights import read_adapter
@@ -11,6 +12,8 @@ from tailrace.engine.kernels import select_backend
 from tailrace.engine.layers.lora import LoraSlots
 from tests.engine.kernels.cases import relative_error
 from tests.engine.models.rig import PLAIN, assert_close, load, on_ranks, paged_logits, reference_logits, save_tiny
+from tests.engine.models.test_wrappers import save_qwen
+from tests.engine.quantization.rig import fp8_block, gptq_desc_act, quantize
 from tests.gpu.families import CASES
 from tests.lora.rig import save_adapter, tiny_llama
 
@@ -68,6 +71,26 @@ def test_on_the_cpu_kernels_an_adapter_is_about_as_exact_as_the_weights_under_it
         paged_logits(load(folder, backend)).dist(reference_logits(base)),
     )
     assert found.dist(reference_logits(reference)) < 2 * error_of_base < found.dist(reference_logits(base))
+
+
+@pytest.mark.parametrize("write", [fp8_block, gptq_desc_act])
+def test_over_a_quantized_checkpoint_on_two_ranks(write, tmp_path):
+    save_tiny(folder := tmp_path / "model", "llama", intermediate_size=128)
+    base = transformers.AutoModelForCausalLM.from_pretrained(quantize(folder, write), dtype=torch.float32)
+    adapter, reference = save_adapter(base)
+    assert_close(adapted_logits(folder, adapter, 2), reference_logits(reference))
+
+
+def test_on_the_decoder_of_a_model_that_takes_images(tmp_path):
+    save_qwen(tmp_path, "qwen2_5_vl")
+    base = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path)
+    adapter, reference = save_adapter(base, target_modules=["q_proj", "o_proj"])
+    model = load(tmp_path, with_tower=False, lora=(slots := LoraSlots(PLAIN, 1, 8, 256)))
+    slots.write(0, read_adapter(adapter, slots))
+    slots.token_slots[:] = 0
+    assert_close(paged_logits(model), reference_logits(reference))
+    with pytest.raises(ValueError, match=r"it changes model\.visual"):
+        read_adapter(save_adapter(base, target_modules=["q_proj", "qkv"])[0], slots)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from tailrace.ipc.settings import Settings
 from tailrace.launcher.model import resolve_model
 from tests.engine.executor.rig import new_folder
 from tests.engine.models.rig import edit_config, load, on_ranks
+from tests.gpu.pretend import PretendGpu
 from tests.pooling.rig import (
     EMBEDDER,
     hub_folder,
@@ -201,6 +202,19 @@ def test_an_encoder_on_two_ranks_with_uneven_heads():
         return shard.forward(shard.embed(torch.tensor(token_ids)), batch, shard.new_caches(1))
 
     assert_close(torch.stack(on_ranks(2, forward)), [states_of(model, tokenizer, TEXTS[0])] * 2)
+
+
+@pytest.mark.parametrize("model_type", ["bert", "qwen3"])
+def test_on_the_route_of_a_gpu_with_its_graphs(model_type, monkeypatch):
+    pytest.importorskip("triton")
+    folder, model, tokenizer = tiny("AutoModel", model_type)
+    write_stages(folder, "Pooling", pooling_mode_mean_tokens=True)
+    expected = [states_of(model, tokenizer, text).mean(0) for text in TEXTS]
+    with PretendGpu(monkeypatch):
+        rig = pooling_rig(folder, device="cuda", kv_cache_tokens=512, max_num_seqs=4, max_num_batched_tokens=32)
+        found = vectors(rig, TEXTS)
+    assert rig.rank.rank.runner._graphs
+    assert_close(found, expected)
 
 
 def test_a_result_that_is_not_finite_is_an_error():

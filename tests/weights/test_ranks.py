@@ -95,6 +95,14 @@ def test_a_bad_folder_leaves_the_old_weights_serving(damage, message):
     assert engine.together(WORK) == expected
 
 
+def test_a_temporary_folder_that_takes_no_files_fails_the_reload_alone():
+    engine = engine_of(tiny_llama()[0])
+    expected = engine.together(WORK)
+    shutil.rmtree(engine.start.folder)
+    assert engine.start.folder in engine.operate(reload_command(changed(tiny_llama()[0]), None)).error
+    assert engine.together(WORK) == expected
+
+
 def test_a_folder_that_is_still_being_written_is_refused():
     command = reload_command(new := changed(tiny_llama()[0]), None)
     os.utime(new / "model.safetensors", (0, 0))
