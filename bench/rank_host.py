@@ -67,7 +67,8 @@ LOADS = [
 class FreeModel:
     """Stands in for both the model and the back end."""
 
-    device, vocab_size, tower, short_context = torch.device("cpu"), VOCAB_SIZE, None, None
+    device, vocab_size = torch.device("cpu"), VOCAB_SIZE
+    tower = short_context = lora = pooling_head = None
 
     def __init__(self, num_rows: int, num_groups: int) -> None:
         self.backend, self.group = self, SingleRank()
