@@ -25,8 +25,8 @@ def choose_adapter(job: Job, call: Call, context: Context) -> None:
         raise _refusal(job, 400, str(error)) from None
     for name in names:
         if not context.settings.enable_lora:
-            message = f"there is no LoRA adapter {name[:100]!r}: the server was started without --enable-lora"
-            raise _refusal(job, 404, message)
+            message = f"there is no LoRA adapter {name[:100]!r}: adapters need a server started with --enable-lora"
+            raise _refusal(job, 400, message)
         if len(name) > MAX_NAME_LENGTH or not name.isprintable():
             raise _refusal(job, 404, not_loaded(name))
         job.adapter = job.model = name

@@ -45,6 +45,12 @@ def test_each_way_picks_the_adapter_and_never_the_base_model(route, fields, head
     assert 400 <= Rig().ask(route, fields, headers).error.status < 500
 
 
+@pytest.mark.parametrize(("route", "field", "status"), [("/invocations", "adapters", 424), ("/", "adapter_id", 422)])
+def test_without_the_flag_an_adapter_is_bad_input_in_the_protocols_own_status(route, field, status):
+    error = Rig().ask(route, {"inputs": "Hi", "parameters": {field: "fern"}}).error
+    assert error.status == status and "--enable-lora" in error.message
+
+
 @pytest.mark.parametrize("fields", [{"model": "fern", "adapters": "moss"}, {"adapters": ["fern", ""]}, {"lora": [1]}])
 def test_a_request_that_is_unclear_about_its_adapter_is_refused(fields):
     assert with_adapters("moss", "fern").ask("/v1/chat/completions", CHAT | fields).status == 400
