@@ -5,7 +5,7 @@ theirs to one cache, and attend over it with the same kernels as a decoder.
 """
 
 from dataclasses import replace
-from typing import Any, Literal, Self
+from typing import Literal
 
 import msgspec
 import numpy as np
@@ -37,13 +37,6 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
     position_embedding_type: Literal["absolute"] = "absolute"
     type_vocab_size: Positive = 2
     pad_token_id: Count | None = 1  # only RoBERTa's counts: its positions begin after it
-
-    @classmethod
-    def parse(cls, raw: dict[str, Any]) -> Self:
-        try:
-            return msgspec.convert(raw, cls)
-        except msgspec.ValidationError as error:
-            raise ValueError(f"config.json: {error}") from None
 
     @property
     def is_roberta(self) -> bool:

@@ -3,7 +3,7 @@
 A key that a family does not declare has no effect in transformers' code for that family, so it has none here.
 """
 
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 import msgspec
 
@@ -13,6 +13,14 @@ from tailrace.engine.layers.rotary import RotaryConfig
 Positive = Annotated[int, msgspec.Meta(gt=0)]
 Count = Annotated[int, msgspec.Meta(ge=0)]
 FULL, SLIDING = "full_attention", "sliding_attention"
+C = TypeVar("C", bound=msgspec.Struct)
+
+
+def parse_config(raw: dict[str, Any], schema: type[C]) -> C:
+    try:
+        return msgspec.convert(raw, schema)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"config.json: {error}") from None
 
 
 class DecoderConfig(RotaryConfig, frozen=True, kw_only=True):
@@ -38,10 +46,7 @@ class DecoderConfig(RotaryConfig, frozen=True, kw_only=True):
     def parse(cls, raw: dict[str, Any]) -> Self:
         if "num_local_experts" in raw:  # transformers takes either name
             raw = raw | {"num_experts": raw["num_local_experts"]}
-        try:
-            return msgspec.convert(raw, cls)
-        except msgspec.ValidationError as error:
-            raise ValueError(f"config.json: {error}") from None
+        return parse_config(raw, cls)
 
     def __post_init__(self) -> None:
         if self.hidden_act not in self.activations:

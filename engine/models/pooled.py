@@ -6,6 +6,7 @@ from typing import Any
 from tailrace.engine.layers import Loader
 from tailrace.engine.layers.pooling import Classifier, Dense, PoolingHead
 from tailrace.engine.models import bert
+from tailrace.engine.models.config import parse_config
 from tailrace.engine.models.model import Model
 from tailrace.engine.models.registry import FAMILIES
 from tailrace.engine.models.skipped import refuse_unread
@@ -16,7 +17,7 @@ from tailrace.ipc.pooling import ENCODERS, DenseStage, Pooling
 def load_pooled(raw: dict[str, Any], loader: Loader, pooling: Pooling) -> Model:
     model: Model
     if pooling.is_encoder:
-        model, head = bert.load(bert.Config.parse(raw), loader, pooling)
+        model, head = bert.load(parse_config(raw, bert.Config), loader, pooling)
     else:
         model, head = _load_decoder(raw, loader, pooling)
     refuse_unread(loader.weights.unread, raw)
