@@ -38,16 +38,11 @@ class _Overrides(Struct, forbid_unknown_fields=True):
 
 def find_pooling(settings: Settings, folder: str, tokenizer_folder: str, config: dict[str, Any]) -> Pooling | None:
     """None for a model that generates."""
-    asked, overrides = (
-        _convert(settings, "pooler_config", _PoolerConfig),
-        _convert(settings, "hf_overrides", _Overrides),
-    )
+    asked = _convert(settings, "pooler_config", _PoolerConfig)
+    overrides = _convert(settings, "hf_overrides", _Overrides)
     if not all(name.endswith(_CLASSIFIER) for name in overrides.architectures):
         raise ValueError(f"--hf-overrides can change architectures only to a name that ends in {_CLASSIFIER}")
-    if (settings.runner == "generate" and settings.task in ("embed", "score")) or (settings.runner, settings.task) == (
-        "pooling",
-        "generate",
-    ):
+    if (settings.runner, settings.task) in (("generate", "embed"), ("generate", "score"), ("pooling", "generate")):
         raise ValueError(f"--runner {settings.runner} and --task {settings.task} exclude each other")
     stages = [] if "generate" in (settings.task, settings.runner) else st.read_stages(folder)
     is_encoder = config.get("model_type") in ENCODERS and not config.get("is_decoder")
