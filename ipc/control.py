@@ -106,13 +106,14 @@ class RanksLost(_Message):
     """Launcher -> scheduler: the ranks of this incarnation are gone, and new ones are coming."""
 
     incarnation: int
+    has_crashed: bool  # as in `WorkerLost`
 
 
 class CulpritFound(_Message):
     """Scheduler -> launcher: a request, which has now failed, was the cause of the ranks' last crashes."""
 
     has_served: bool  # some choice has finished well since the culprit before
-    has_moved: bool = False  # it came here from a replica that it had crashed too
+    has_crashed_elsewhere: bool = False  # it came here from a replica that it had crashed too
 
 
 class SchedulerLost(_Message):
@@ -136,7 +137,7 @@ class WorkerLost(_Message):
 
     name: str
     suspects: Suspects | None = None  # None: it left no note, or its host was lost
-    has_crashed: bool = False  # or was stuck. False: it was killed, for want of memory or by anyone
+    has_crashed: bool = False  # or was stuck, or ran out of memory. False: somebody killed it
 
 
 class Roster(_Message):

@@ -164,7 +164,8 @@ class Submit(_Message):
     kv_producer: str | None = None  # fetch them from this peer, which is on the operator's list
     adapter: str | None = None  # a LoRA adapter's name; the request fails with 404 if none is loaded under it
     num_delivered: int = 0  # events whose output the client has: a log that is shorter cannot be gone on with
-    has_moved: bool = False  # from a replica that died, perhaps of this request
+    has_moved: bool = False  # from a replica that died
+    has_crashed_elsewhere: bool = False  # that replica's ranks crashed while they ran it
     log: list[PackedEvents] = []  # as far as the worker had it from there
     stopped_choices: list[int] = []  # by a stop string
     priority: int = 0  # see `priority`

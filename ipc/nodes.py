@@ -109,6 +109,7 @@ class Exited(_Message):
     name: str
     status: int
     suspects: Suspects | None  # from a worker's blame note
+    has_seen_oom_kill: bool = False
 
 
 class Pulse(_Message):

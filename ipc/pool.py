@@ -43,6 +43,7 @@ class Placement(Struct, frozen=True, array_like=True):
     replica: int = 0
     incarnation: int = 0  # that the scheduler began with
     has_moved: bool = False
+    has_crashed_elsewhere: bool = False  # both as in `Submit`
 
 
 class Wish(Struct, frozen=True, array_like=True):

@@ -21,6 +21,7 @@ class ReplicaState(_Message):
     max_model_len: int | None = None  # that its ranks have room for; None while it has none
     # Logs that must wait for its new ranks: they may have crashed the old ones, or no other replica has their adapter.
     pinned: list[int] = []
+    in_crashed_step: list[int] = []  # logs of the requests that the last ranks were running when they crashed
 
 
 class Ledger(_Message):

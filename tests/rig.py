@@ -213,10 +213,10 @@ class Rig:
         self._lose_unsent(name)
         self._post(b"launcher", b"router", control.WorkerLost(name.decode(), suspects, has_crashed))
 
-    def kill_ranks(self, index=0):
+    def kill_ranks(self, index=0, has_crashed=False):
         replica = self.replicas[index]
         if replica.rank_core is not None:
-            self._post(b"launcher", replica.name, control.RanksLost(replica.incarnation))
+            self._post(b"launcher", replica.name, control.RanksLost(replica.incarnation, has_crashed))
             replica.rank_core = None
 
     def kill_scheduler(self, index=0, has_crashed=False):
@@ -237,11 +237,11 @@ class Rig:
             self._start_scheduler(replica)
         replica.rank = self._new_rank()
         send = partial(self._post, replica.rank_name, replica.name)
-        replica.rank_core = _Rank(replica.rank, replica.incarnation, send, partial(self.replace_ranks, index))
+        replica.rank_core = _Rank(replica.rank, replica.incarnation, send, partial(self.replace_ranks, index, True))
         replica.rank_core.greet(self.capacity)
 
-    def replace_ranks(self, index=0):
-        self.kill_ranks(index)
+    def replace_ranks(self, index=0, has_crashed=False):
+        self.kill_ranks(index, has_crashed)
         self.start(index)
 
     def replace_scheduler(self, index=0, has_crashed=False):
@@ -315,7 +315,7 @@ class Rig:
             self.workers[receiver].handle(_read(pool.ToWorker | event_log.Events, frame))
         for replica in self.replicas:
             if (scheduler := replica.scheduler) and receiver == replica.name:
-                self._to_scheduler(scheduler, sender, frame)
+                self._to_scheduler(scheduler, receiver, sender, frame)
                 scheduler.step()
             elif replica.rank_core and receiver == replica.rank_name:
                 replica.rank_core.handle(_read(plans.ToRank, frame))
@@ -330,13 +330,17 @@ class Rig:
         else:
             self.router.from_worker(sender, _read(pool.FromWorker, frame))
 
-    def _to_scheduler(self, scheduler, sender, frame):
+    def _to_scheduler(self, scheduler, receiver, sender, frame):
         if sender == b"launcher":
-            scheduler.lose_ranks(_read(control.RanksLost, frame).incarnation)
+            news = _read(control.RanksLost, frame)
+            scheduler.lose_ranks(news.incarnation, has_crashed=news.has_crashed)
         elif sender == b"router":
             scheduler.from_router(_read(replicas.ToScheduler, frame))
         elif sender.startswith(b"rank"):
-            scheduler.from_rank(sender, _read(plans.FromRank, frame))
+            message = _read(plans.FromRank, frame)
+            while isinstance(message, plans.RankHello) and (news := self._wires.get((b"launcher", receiver))):
+                self._to_scheduler(scheduler, receiver, b"launcher", news.popleft())  # as its process does
+            scheduler.from_rank(sender, message)
         else:
             scheduler.from_worker(sender, _read(event_log.ToScheduler, frame))
 

@@ -121,14 +121,14 @@ def check_nothing_leaks(rig):
 def test_every_request_ends_once_with_the_right_bytes_and_nothing_leaks(seed):
     rig = random_rig(chance := random.Random(seed), seed)
     bodies, aborted = [random_request(chance) for _ in range(12)], set()
-    rank_deaths = chance.sample(range(len(bodies)), 2)  # a third, under a suspect that runs alone, would fail it
+    crashes = chance.sample(range(len(bodies)), 2)  # a third, under a suspect that runs alone, would fail it
     for number, body in enumerate(bodies):
         rig.submit("generate", body)
         for _ in range(4):
             rig.run(chance.choice([1, 5, 40]))
             disturb(rig, chance, aborted)
-        if number in rank_deaths:
-            rig.replace_ranks()
+        if number in crashes or chance.random() < 0.3:
+            rig.replace_ranks(has_crashed=number in crashes)
     rig.add_worker()
     rig.settle()
 
@@ -147,20 +147,21 @@ def test_requests_outlive_replicas_and_schedulers_or_fail_clearly_if_their_worke
     chance, kills_workers = random.Random(seed), seed % 2
     rig = random_rig(chance, seed, data_parallel_size=chance.choice([1, 2, 3]))
     bodies, aborted = [random_request(chance) for _ in range(10)], set()
-    # A request that has moved counts as having been at one crash, so a second death of ranks could fail it.
-    rank_death, indices = chance.randrange(len(bodies)), range(len(rig.replicas))
+    crashes, indices = chance.sample(range(len(bodies)), 2), range(len(rig.replicas))
     for number, body in enumerate(bodies):
         rig.submit("generate", body)
         for _ in range(4):
             rig.run(chance.choice([1, 5, 40]))
             if (fault := chance.random()) < 0.12:
                 rig.kill_scheduler(chance.choice(indices))
-            elif fault < 0.5:
+            elif fault < 0.24:
+                rig.kill_ranks(chance.choice(indices))
+            elif fault < 0.65:
                 rig.start(chance.choice(indices))
             elif kills_workers:
                 disturb(rig, chance, aborted)
-        if number == rank_death:
-            rig.kill_ranks(chance.choice(indices))
+        if number in crashes:
+            rig.kill_ranks(chance.choice(indices), has_crashed=True)
     for index in indices:
         rig.start(index)
     rig.add_worker()

@@ -39,7 +39,8 @@ class Submission:
 
     def send_to(self, placement: Placement) -> None:
         self.placement = placement
-        submit = replace(self.submit, request_id=placement.log_id, log=self._log.pack(), has_moved=placement.has_moved)
+        submit = replace(self.submit, request_id=placement.log_id, log=self._log.pack())
+        submit.has_moved, submit.has_crashed_elsewhere = placement.has_moved, placement.has_crashed_elsewhere
         self._outbox.to_scheduler(placement, submit)
 
     def stop_choice(self, choice: int) -> None:

@@ -41,19 +41,25 @@ def main(start: control.Start, launcher: child.Launcher) -> None:
     adapters = AdapterSource(start.folder)
     monitor = _Monitor(scheduler, start, launcher)
     waiter = Waiter(workers, ranks, router, *engines.in_use, launcher.fileno())
+
+    def hear_launcher() -> None:
+        for news in launcher.receive():
+            if isinstance(news, control.RanksLost):
+                scheduler.lose_ranks(news.incarnation, has_crashed=news.has_crashed)
+
     gc.freeze()
     gc.set_threshold(100_000)  # event logs are many small lists without cycles: collecting them finds nothing
     while True:
         waiter.wait(control.HEARTBEAT_SECONDS)
         scheduler.set_time(now := time.time())
         for peer, result in ranks.receive():
+            if isinstance(result, plans.RankHello):
+                hear_launcher()  # which alone knows whether the last ranks crashed, and said so before it started these
             if isinstance(result, AskPiece):
                 ranks.send(peer, adapters.read(result))
             else:
                 scheduler.from_rank(peer, result)
-        for news in launcher.receive():
-            if isinstance(news, control.RanksLost):
-                scheduler.lose_ranks(news.incarnation)
+        hear_launcher()
         for order in router.receive():
             if isinstance(order, LoadAdapter):
                 adapters.allow(order)

@@ -140,7 +140,7 @@ class Scheduler:
 
     def from_rank(self, peer: bytes, message: plans.FromRank) -> None:
         if message.incarnation > self.ranks.incarnation:  # new ranks can be heard from before the launcher
-            self.lose_ranks(message.incarnation - 1)
+            self.lose_ranks(message.incarnation - 1, has_crashed=True)
         if message.incarnation != self.ranks.incarnation:
             return
         match message:
@@ -156,13 +156,15 @@ class Scheduler:
             case _:
                 assert_never(message)
 
-    def lose_ranks(self, incarnation: int) -> None:
+    def lose_ranks(self, incarnation: int, *, has_crashed: bool) -> None:
         """What the ranks held was a cache: every live sequence waits to be computed again from its tokens."""
         if incarnation < self.ranks.incarnation:
             return
         under_way = self._batcher.requests_in_flight()
         if self.ranks.capacity is not None:
             under_way.update(self._compiling.values())
+        if not has_crashed:
+            under_way.clear()
         self.ranks.replace(incarnation + 1)
         self._batcher.forget_ranks()
         self.kv_connector.forget_ranks()
@@ -171,13 +173,15 @@ class Scheduler:
             self._fail(culprit, _CRASHED)
             num_served = self.totals.finished.get("stop", 0) + self.totals.finished.get("length", 0)
             self._wires.to_launcher(
-                control.CulpritFound(num_served > self._num_served_at_culprit, culprit.submit.has_moved)
+                control.CulpritFound(num_served > self._num_served_at_culprit, culprit.submit.has_crashed_elsewhere)
             )
             self._num_served_at_culprit = num_served
         outdated = [
             each.id for each in self._event_logs if each.adapter and not self._adapters.is_current(each.adapter)
         ]
-        self._wires.to_router(self._state(None, self._crash_isolation.suspects + outdated))
+        self._wires.to_router(
+            self._state(None, self._crash_isolation.suspects + outdated, [each.id for each in under_way])
+        )
 
     def status(self) -> SchedulerStatus:
         running = {sequence.request for sequence in self._batcher.running.values()}
@@ -256,6 +260,7 @@ class Scheduler:
             loss = None
             if submit.has_moved:
                 loss, submit.kv_producer = resume(request, self._now), None  # whose blocks are on offer no longer
+            if submit.has_crashed_elsewhere:
                 self._crash_isolation.crashed({request: 1})
             self._queue_limit.watch(request)
             if failure := loss or self._maintenance.refusal(submit):

@@ -1,7 +1,8 @@
 """Finds the request that kills ranks.
 
 A request that was running at two crashes, and got no further between them, is a suspect. Suspects take turns to run
-alone: one that gets past the point where it stood is cleared, and one under which the ranks die again is the culprit.
+alone: one that gets past the point where it stood is cleared, and one under which the ranks crash again is the culprit.
+Those that have generated least go first, since a request that can crash ranks most often does so with its prompt.
 """
 
 from collections.abc import Mapping
@@ -32,9 +33,9 @@ class CrashIsolation:
         return [request.id for request in self._in_turn]
 
     def crashed(self, running: Mapping[Request, int]) -> list[Request]:
-        """The ranks died while they were running so many rows of these requests. Returns the culprits."""
+        """The ranks crashed while they were running so many rows of these requests. Returns the culprits."""
         culprits = []
-        for request, num_rows in running.items():
+        for request, num_rows in sorted(running.items(), key=lambda item: len(item[0].log)):
             request.num_crashes = 1 if _is_proven(request) else request.num_crashes + 1
             num_unfinished = sum(sequence.state is not State.FINISHED for sequence in request.sequences)
             # Of thousands of inputs to embed, only those in the step can be at fault, and they run again first.
@@ -45,7 +46,15 @@ class CrashIsolation:
                 culprits.append(request)
             elif request.num_crashes >= _CRASHES_TO_SUSPECT:
                 self._in_turn[request] = None
+        if culprits:
+            self._acquit_all()
         return culprits
+
+    def _acquit_all(self) -> None:
+        """The culprit explains the crashes. Were there a second, one more crash would make it a suspect again."""
+        for request in self._in_turn:
+            request.num_crashes = _CRASHES_TO_SUSPECT - 1
+        self._in_turn.clear()
 
     def clear_if_proven(self) -> bool:
         """True if the turn has passed to another suspect."""

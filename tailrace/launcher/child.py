@@ -2,10 +2,13 @@
 
 import asyncio
 import itertools
+import re
 import signal
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Protocol
 
 import psutil
@@ -27,12 +30,20 @@ def rank_module(settings: Settings) -> str:
     return "tailrace.engine.replay" if settings.replay else "tailrace.engine.executor"
 
 
+def count_oom_kills() -> int:
+    """How many processes Linux has killed for want of memory, the host's or a container's. It does not say which."""
+    with suppress(OSError):
+        return sum(map(int, re.findall(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE)))
+    return 0
+
+
 class Child(ABC):
     """What the supervisor sees of a process, on this host or on another."""
 
     pid: int
     host: str | None = None  # None: this one
     status: int | None = None  # once it has exited
+    has_seen_oom_kill = False  # its host has killed some process for want of memory since this one started
 
     def __init__(self, role: Role, index: int) -> None:
         self.role = role
@@ -71,11 +82,18 @@ class Child(ABC):
     def take_suspects(self, folder: str) -> blame.Suspects | None:
         """Of a dead worker: the requests whose code it was running."""
 
+    @property
+    def was_killed_from_outside(self) -> bool:
+        """Then no request can be the cause of its death."""
+        return self.status == -signal.SIGKILL and not self.has_seen_oom_kill
+
     def exit_reason(self) -> str:
         if (status := self.status) is None:
             return f"{self} is exiting"
         if status == -signal.SIGKILL:
-            return f"{self} was killed" + ("" if self.is_ready else " while starting, perhaps for want of memory")
+            if not self.is_ready:
+                return f"{self} was killed while starting, perhaps for want of memory"
+            return f"{self} was killed" + (", probably for want of memory" if self.has_seen_oom_kill else "")
         if status == CUT_OFF_STATUS and self.host:
             return f"{self} lost its connection"
         return f"{self} died: {signal.strsignal(-status)}" if status < 0 else f"{self} exited with status {status}"
@@ -107,6 +125,7 @@ class PipedChild(Child):
         super().__init__(role, index)
         self._process, self._pipe, self.pid = process, pipe, process.pid
         self._is_open = self._is_watched = True
+        self._num_oom_kills_at_start = count_oom_kills()
 
     def watch(self, on_message: Callable[[Child, Control], None], on_exit: Callable[[Child], None]) -> None:
         def read() -> None:
@@ -125,6 +144,7 @@ class PipedChild(Child):
             if not self._is_watched:
                 return
             if self.is_gone() or loop.time() > deadline:
+                self.has_seen_oom_kill = count_oom_kills() > self._num_oom_kills_at_start
                 on_exit(self)
             else:
                 loop.call_later(0.001, report_exit, deadline)

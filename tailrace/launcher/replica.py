@@ -63,8 +63,8 @@ def replica_folder(folder: str, settings: Settings, index: int) -> str:
 
 
 def refund_crashes(replicas: list[Replica], finder: Replica, culprit: CulpritFound) -> None:
-    """It takes three to find a culprit. If that had moved, the first was at the other replica that failed last."""
-    others = [replica.backoff for replica in replicas if replica is not finder and culprit.has_moved]
+    """It takes three to find a culprit. If the first was elsewhere, that was the other replica to fail last."""
+    others = [replica.backoff for replica in replicas if replica is not finder and culprit.has_crashed_elsewhere]
     first = max(others, key=lambda backoff: backoff.last_failed_at, default=None)
     finder.backoff.refund(2 if first else 3, has_served=culprit.has_served)
     if first:

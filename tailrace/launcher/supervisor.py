@@ -17,7 +17,6 @@ import asyncio
 import itertools
 import logging
 import os
-import signal
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -251,7 +250,8 @@ class Supervisor:
                     rank.num_silent_ticks = 0  # those that have loaded wait in silence for the slowest
             case control.StepOverdue(incarnation) if replica and incarnation == replica.incarnation:
                 seconds = self._settings.step_timeout
-                self._replace(replica, replica.ranks, f"a step took more than {seconds:g} s", seconds_ago=seconds)
+                cause = f"a step took more than {seconds:g} s"
+                self._replace(replica, replica.ranks, cause, has_crashed=True, seconds_ago=seconds)
             case control.CulpritFound() if replica:
                 refund_crashes(self._replicas, replica, message)
             case control.ReplicaFailed(index, name, cause):
@@ -275,7 +275,7 @@ class Supervisor:
 
     def _on_exit(self, child: Child, exit_reason: str | None = None) -> None:
         assert self._start is not None
-        has_crashed = exit_reason is not None or child.status != -signal.SIGKILL
+        has_crashed = exit_reason is not None or not child.was_killed_from_outside
         slot, exit_reason = (child.role, child.index), exit_reason or child.startup_error or child.exit_reason()
         replica = self._replica_of.get(slot)
         fails_startup = not self.started.is_set() and (replica is not None or not child.is_ready)
@@ -314,7 +314,7 @@ class Supervisor:
         if replica.scheduler in slots:
             self._send_to("router", control.SchedulerLost(replica.index, replica.incarnation, has_crashed))
         elif scheduler := self._children.get(replica.scheduler):
-            scheduler.send(control.RanksLost(replica.incarnation))
+            scheduler.send(control.RanksLost(replica.incarnation, has_crashed))
         self._kill(slots)
         replica.incarnation += 1
         self._publish_roster()

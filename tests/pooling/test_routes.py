@@ -96,7 +96,7 @@ def test_an_answer_outlives_a_process(embedder, victim):
     for num_tokens in (100, 250, 400):
         embedder.run_until(lambda num_tokens=num_tokens: totals.prompt_tokens > before + num_tokens)
         if victim == "rank":
-            embedder.replace_ranks()
+            embedder.replace_ranks(has_crashed=True)
         else:
             embedder.kill_worker(*embedder.workers)
             embedder.add_worker()

@@ -119,7 +119,20 @@ def test_a_request_that_kills_ranks_is_found_out_without_going_round_the_replica
     rig.settle()
     assert culprit.error.status == 500 and sum(each.incarnation > 0 for each in rig.replicas) == 2
     assert list(map(tokens, neighbours)) == [tokens(toy().ask("generate", body([260 + i], 60))) for i in range(4)]
-    assert [type(message) for message in rig.to_launcher] == [control.CulpritFound]
+    assert [found.has_crashed_elsewhere for found in rig.to_launcher] == [True]
+
+
+@pytest.mark.parametrize("num_replicas", [1, 2])
+def test_kills_in_quick_succession_fail_nobody_and_make_nobody_run_alone(num_replicas):
+    rig, chance = toy(data_parallel_size=num_replicas), random.Random(0)
+    answers = [streaming(rig, body([260 + i], 100)) for i in range(4)]
+    for _ in range(20):
+        busy = max(range(num_replicas), key=lambda index: rig.replicas[index].scheduler.status().requests.running)
+        chance.choice([rig.replace_ranks, rig.replace_ranks, rig.replace_scheduler])(busy)
+        rig.run_until(lambda: sum(len(each.rank.running) for each in rig.replicas) == len(answers))
+        assert not any(each.scheduler._crash_isolation.suspects for each in rig.replicas)
+    rig.settle()
+    assert list(map(tokens, answers)) == [tokens(toy().ask("generate", body([260 + i], 100))) for i in range(4)]
 
 
 @pytest.mark.parametrize(("has_crashed", "status"), [(True, 500), (False, None)])

@@ -44,4 +44,4 @@ def test_a_culprit_that_moved_costs_neither_of_its_replicas_a_restart():
     replicas = plan_replicas(Settings(model="m", data_parallel_size=3, max_restarts=2))
     for now in range(10):
         assert None not in [replicas[index].backoff.next_wait(now) for index in (2, 0, 0)]
-        refund_crashes(replicas, replicas[0], CulpritFound(has_served=True, has_moved=True))
+        refund_crashes(replicas, replicas[0], CulpritFound(has_served=True, has_crashed_elsewhere=True))

@@ -21,6 +21,7 @@ class _Request:
     wish: Wish | None = None  # None until its worker has prepared it
     wished_at: float = 0.0
     has_moved: bool = False
+    has_crashed_elsewhere: bool = False
     num_delivered_at_takeover: int = 0  # when its last worker died
     num_scheduler_crashes: int = 0
 
@@ -125,9 +126,12 @@ class Placements:
         self._balancer.add(request.wish, replica.index)
         self.last_log_id += 1
         replica.ledger.admitted.append(self.last_log_id)
-        request.assign.placement = Placement(self.last_log_id, replica.index, replica.incarnation, request.has_moved)
+        request.assign.placement = Placement(
+            self.last_log_id, replica.index, replica.incarnation, request.has_moved, request.has_crashed_elsewhere
+        )
         self.on_placed(request.assign)
 
     def _unplace(self, request: _Request, placement: Placement) -> None:
         self._balancer.remove(request.assign.request_id, placement.replica)
         request.assign.placement, request.has_moved = None, True
+        request.has_crashed_elsewhere = placement.log_id in self._replicas[placement.replica].in_crashed_step

@@ -26,6 +26,7 @@ class Replica:
     incarnation: int = -1  # that its scheduler began with, or the last that is known to be gone
     max_model_len: int | None = None  # None while it has no ranks
     pinned: list[int] = field(default_factory=list)
+    in_crashed_step: set[int] = field(default_factory=set)
     is_retired: bool = False
     ledger: Ledger = field(default_factory=Ledger)
 

@@ -134,6 +134,7 @@ class Replicas:
             self._broadcast.catch_up(replica)
         if replica.peer == peer:
             replica.max_model_len, replica.pinned = state.max_model_len, state.pinned
+            replica.in_crashed_step = set(state.in_crashed_step)
             if state.max_model_len is None:
                 self.placements.forget_cache(replica)
             self._fail_over()

@@ -43,7 +43,7 @@ def judge(lost: WorkerLost, records: dict[int, Record]) -> dict[int, Trial]:
     if named and (named[0] == suspects.running or (lost.has_crashed and len(named) == 1)):
         records[named[0]].num_kills += 1
     # With nobody named, a plugin may have handed its work to a thread of its own, which no note can follow.
-    # If that took too much memory, the death looks like a kill from outside, but the request never gets any further.
+    # If that took too much memory, the death may look like a kill from outside, but the request never gets any further.
     unnamed = [each for each, record in records.items() if lost.has_crashed or record.num_idle_deaths]
     return _trials(records, named or unnamed, is_named=bool(named))
 

@@ -182,7 +182,8 @@ class NodeSession:
 
     def _on_exit(self, name: str, child: Child) -> None:
         note = self._remove(name)
-        self._launcher.send(nodes.Exited(name, child.status or 0, None if child.status == CUT_OFF_STATUS else note))
+        suspects = None if child.status == CUT_OFF_STATUS else note
+        self._launcher.send(nodes.Exited(name, child.status or 0, suspects, child.has_seen_oom_kill))
         if child.role == "worker" and child.startup_error:
             # If the link is down, `run` soon notices. If only the worker's ports are closed, it never does.
             seconds = 2 * SILENCE_SECONDS if child.startup_error.startswith(UNREACHABLE) else 0

@@ -149,7 +149,7 @@ class RemoteChild(Child):
             self._note(news.message)
             self._on_message(self, news.message)
         else:
-            self.status, self.suspects = news.status, news.suspects
+            self.status, self.suspects, self.has_seen_oom_kill = news.status, news.suspects, news.has_seen_oom_kill
             self.die(self.startup_error and f"{self}: {self.startup_error}")
 
     def die(self, cause: str | None) -> None:

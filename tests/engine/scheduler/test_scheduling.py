@@ -113,12 +113,24 @@ def test_the_request_that_kills_ranks_fails_and_its_neighbours_do_not():
     assert list(map(tokens, neighbours)) == [tokens(toy().ask("generate", body([260 + i], 60))) for i in range(3)]
 
 
+@pytest.mark.parametrize("num_culprits", [1, 2])
+def test_neighbours_of_prompts_that_crash_ranks_are_not_held_up_by_running_alone(num_culprits):
+    rig = toy()
+    neighbours = [rig.submit("generate", body([260 + i], 60)) for i in range(8)]
+    rig.run_until(lambda: all(len(answer.chunks) > 3 for answer in neighbours))
+    culprits = [rig.submit("generate", body([POISON, 260 + i])) for i in range(num_culprits)]
+    rig.run_until(lambda: all(answer.ends for answer in culprits) and len(rig.rank.plans) > 2)
+    assert [answer.error.status for answer in culprits] == [500] * num_culprits
+    assert len(rig.rank.running) == len(neighbours)
+    assert rig.scheduler.ranks.incarnation == 1 + 2 * num_culprits
+
+
 def test_a_stream_outlives_many_crashes_if_it_gets_on_between_them():
     rig = toy()
     answer = rig.submit("generate", body(max_tokens=100, grammar={"kind": "regex", "text": ".*"}))
     for num_chunks in range(10, 90, 10):
         rig.run_until(lambda: len(answer.chunks) > num_chunks)  # noqa: B023
-        rig.replace_ranks()
+        rig.replace_ranks(has_crashed=True)
     rig.settle()
     assert tokens(answer) == tokens(toy().ask("generate", body(max_tokens=100)))
 
@@ -128,7 +140,7 @@ def test_crashes_far_apart_make_nobody_run_alone():
     answers = [rig.submit("generate", body(max_tokens=100)) for _ in range(2)]
     for num_chunks in (10, 40):
         rig.run_until(lambda: all(len(answer.chunks) > num_chunks for answer in answers))  # noqa: B023
-        rig.replace_ranks()
+        rig.replace_ranks(has_crashed=True)
         rig.run_until(
             lambda: rig.scheduler.ranks.incarnation == rig.replicas[0].incarnation and rig.scheduler.oldest_step
         )
