@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
 from tailrace import Formatter, RequestProcessor
 from tailrace.ipc.blame import Suspects, suspects_in
@@ -69,10 +70,23 @@ threading.Thread(target=_run_errands, daemon=True).start()
 WAYS = [in_a_subtask, in_a_callback, asyncio.to_thread, in_its_own_pool, in_a_bare_thread, through_a_queue]
 
 
-class Deadly:
-    """An engine whose plugin does some work for every request, in the same way; for some, that work kills."""
+class Hanging(Formatter):
+    name = "mine"
 
-    def __init__(self, way, in_processor=False):
+    async def format(self, delta):
+        await (asyncio.Event().wait() if self.request.body.get("user") else asyncio.sleep(0))
+        return delta.text
+
+
+class Deadly:
+    """An engine whose plugin does some work for every request, in the same way; for some, that work kills.
+
+    Which request the loop is running at the instant when a thread kills is a matter of chance, and a neighbour that is
+    caught there costs one more worker. So chance is left out: the first such death catches `bystander`, and no other
+    death catches anyone.
+    """
+
+    def __init__(self, way, in_processor=False, bystander=None):
         self.num_deaths, self._last_note = 0, None
         deadly = self
 
@@ -81,7 +95,10 @@ class Deadly:
 
             def work():
                 if body.get("user") and is_due and generation == deadly.num_deaths:
-                    deadly._last_note = deadly._last_note or suspects_in(note)
+                    suspects = suspects_in(note)
+                    if threading.current_thread() is not threading.main_thread():
+                        suspects = replace(suspects, running=None if generation else bystander)
+                    deadly._last_note = deadly._last_note or suspects
                 threading.Event().wait(0.001)
 
             await way(work)
@@ -124,6 +141,17 @@ def test_a_culprit_costs_two_workers_and_neighbours_with_the_same_plugin_nothing
     assert [(answer.error, answer.data) for answer in answers] == [(None, b"om" * LENGTH)] * 3
 
 
+@pytest.mark.parametrize(
+    ("way", "num_deaths"), [(asyncio.to_thread, 2), (through_a_queue, 3)], ids=["traced", "untraced"]
+)
+def test_a_neighbour_that_was_running_when_a_thread_killed_is_cleared(way, num_deaths):
+    deadly = Deadly(way, in_processor=True, bystander=1)
+    answers = [deadly.rig.submit(COMPLETIONS, BODY | {"user": user}) for user in ("", "kills")]
+    deadly.run()
+    assert [answer.error and answer.error.status for answer in answers] == [None, 500]
+    assert deadly.num_deaths == num_deaths
+
+
 def test_several_culprits_at_once_take_no_neighbour_with_them():
     deadly = Deadly(asyncio.to_thread)
     answers = [deadly.rig.submit(COMPLETIONS, BODY | {"user": user}) for user in ("", "kills") * 3]
@@ -133,15 +161,8 @@ def test_several_culprits_at_once_take_no_neighbour_with_them():
 
 
 def test_a_suspect_that_hangs_loses_its_turn_and_requests_without_plugins_never_wait(monkeypatch):
-    class Mine(Formatter):
-        name = "mine"
-
-        async def format(self, delta):
-            await (asyncio.Event().wait() if self.request.body.get("user") else asyncio.sleep(0))
-            return delta.text
-
     monkeypatch.setattr(verdicts, "_PATIENCE_SECONDS", (0.3,))
-    rig = Rig([[[300]] * LENGTH], plugins=[Mine])
+    rig = Rig([[[300]] * LENGTH], plugins=[Hanging])
     rig.submit(COMPLETIONS, BODY | {"user": "hangs"})
     rig.run_until(lambda: rig.rank._playing)
     rig.kill_worker(*rig.workers, Suspects(in_threads=(1,)))
@@ -216,16 +237,9 @@ def test_kills_from_outside_convict_nobody_who_only_waits(suspects):
 def test_suspects_that_are_slow_or_hang_share_one_allowance_of_time(monkeypatch):
     """By the clock of the trials, which moves a step with each look at it."""
 
-    class Mine(Formatter):
-        name = "mine"
-
-        async def format(self, delta):
-            await (asyncio.Event().wait() if self.request.body.get("user") else asyncio.sleep(0))
-            return delta.text
-
     clock = itertools.count(step=0.05)
     monkeypatch.setattr(trials, "time", SimpleNamespace(monotonic=clock.__next__))
-    rig = Rig([[[300]] * LENGTH], plugins=[Mine])
+    rig = Rig([[[300]] * LENGTH], plugins=[Hanging])
     hung = [rig.submit(COMPLETIONS, BODY | {"user": "hangs"}) for _ in range(8)]
     rig.run(500)
     rig.kill_worker(*rig.workers, has_crashed=True)
