@@ -1,8 +1,14 @@
 """A request's priority. As in vLLM, a lower number runs sooner."""
 
 LIMIT = 2**62  # a client's lies strictly between this and its negative
-BACKGROUND = LIMIT  # it yields to every other request, under any --scheduling-policy
+BACKGROUND = 2 * LIMIT  # added to that, so the request yields to all that lack it, under any --scheduling-policy
 BACKGROUND_HEADER = "x-tailrace-background"
+PRIORITY_HEADER = "x-vllm-priority"
+HEADERS = (BACKGROUND_HEADER, PRIORITY_HEADER)
+
+
+def is_background(priority: int) -> bool:
+    return priority > LIMIT
 
 
 def waited_too_long(seconds: float) -> str:

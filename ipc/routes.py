@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from tailrace.ipc import priority
 from tailrace.ipc.api_errors import ANTHROPIC_ERRORS, OPENAI_ERRORS, RESPONSES_ERRORS, ErrorShape
-from tailrace.ipc.priority import BACKGROUND_HEADER
 
 _ADAPTER_HEADERS = ("x-amzn-sagemaker-adapter-identifier", "x-amzn-sagemaker-custom-attributes")
 
@@ -15,7 +15,7 @@ class Route:
     handler: str  # "module:function" under workers/protocols/. A worker imports it when it is first asked for.
     errors: ErrorShape = OPENAI_ERRORS
     # Those that reach the handler:
-    headers: tuple[str, ...] = ("content-type", "x-request-id", BACKGROUND_HEADER, *_ADAPTER_HEADERS)
+    headers: tuple[str, ...] = ("content-type", "x-request-id", *priority.HEADERS, *_ADAPTER_HEADERS)
     task: Literal["generate", "embed", "score"] | None = "generate"  # what the model must be for; None: anything
 
 

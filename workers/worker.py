@@ -18,7 +18,7 @@ from tailrace.ipc.client import Error
 from tailrace.ipc.event_log import Events, Submit, TokenColumns
 from tailrace.ipc.generation import Sampling
 from tailrace.ipc.pool import MAX_SHORT_BODY_BYTES, Adapters, Assign, Cancel, Grant, Placement, ToWorker, Wish
-from tailrace.ipc.priority import BACKGROUND
+from tailrace.ipc.priority import is_background
 from tailrace.workers.account import DECODED_BODY, IMAGES, Account, reserve
 from tailrace.workers.blame import Blame, Owner
 from tailrace.workers.cost import Cost, cost_of, decoded_size, likely_size, num_certain_tokens, results_size
@@ -247,7 +247,7 @@ class Worker:
             return
         has_choice_of_caches = settings.data_parallel_size > 1 and settings.enable_prefix_caching
         prefixes = hash_prefixes(submit) if has_choice_of_caches else []
-        self._outbox.wish(Wish(request_id, len(submit.prompts) * submit.n, prefixes, submit.priority == BACKGROUND))
+        self._outbox.wish(Wish(request_id, len(submit.prompts) * submit.n, prefixes, is_background(submit.priority)))
 
     def _place(self, submission: Submission, placement: Placement) -> None:
         self._stop_reading(submission)

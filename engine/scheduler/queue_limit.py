@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from tailrace.engine.scheduler.sequence import Request
 from tailrace.ipc.generation import Failure
-from tailrace.ipc.priority import BACKGROUND, waited_too_long
+from tailrace.ipc.priority import is_background, waited_too_long
 
 
 class QueueLimit:
@@ -20,7 +20,7 @@ class QueueLimit:
 
     def watch(self, request: Request) -> None:
         """Work in the background is there to wait."""
-        if self._seconds is not None and not request.log and request.priority != BACKGROUND:
+        if self._seconds is not None and not request.log and not is_background(request.priority):
             self._watched[request] = None
 
     def drop(self, request: Request) -> None:

@@ -22,8 +22,8 @@ class Two:
     def __init__(self):
         self.balancer, self.places = Balancer(2), []
 
-    def send(self, token_ids, n=1, among=(0, 1)):
-        wish = Wish(len(self.places) + 1, n, prefixes(token_ids))
+    def send(self, token_ids, n=1, among=(0, 1), is_background=False):
+        wish = Wish(len(self.places) + 1, n, prefixes(token_ids), is_background)
         self.places.append(replica := self.balancer.choose(wish, among))
         self.balancer.add(wish, replica)
         return replica
@@ -49,6 +49,13 @@ def test_unrelated_prompts_take_turns_and_count_by_their_choices():
     two = Two()
     assert [two.send([each] * 50) for each in range(4)] == [0, 1, 0, 1]
     assert [two.send([10 + each] * 50, n) for each, n in enumerate([3, 1, 1, 1, 1])] == [0, 1, 1, 1, 0]
+
+
+def test_work_in_the_background_does_not_crowd_live_requests_onto_one_replica():
+    two = Two()
+    two.send([1] * 50, 100, among=[0], is_background=True)
+    assert [two.send([10 + each] * 50) for each in range(4)] == [1, 0, 1, 0]
+    assert two.send([2] * 50, is_background=True) == 1
 
 
 @pytest.mark.parametrize("first_turn", [list(range(20)), SYSTEM])

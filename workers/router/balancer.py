@@ -3,6 +3,7 @@
 What a replica has seen is a guess at what its prefix cache holds, and a wrong guess costs only time.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -20,9 +21,13 @@ _LENGTHS = list(prefix_lengths(2**31))
 @dataclass(eq=False)
 class _Load:
     seen: LruCache[int, tuple[int, bool]]  # by prefix: the last request that had it, and whether as its longest
-    requests: dict[int, int] = field(default_factory=dict)  # the open ones, each with its number of choices
-    num_choices: int = 0
+    requests: dict[int, tuple[int, bool]] = field(default_factory=dict)  # the open ones: choices, and `is_background`
+    num_choices: Counter[bool] = field(default_factory=Counter)  # by `is_background`
     last_request_id: int = 0
+
+    def ahead_of(self, wish: Wish) -> int:
+        """The choices that it would compete with. Those in the background make way for any other."""
+        return self.num_choices.total() if wish.is_background else self.num_choices[False]
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,26 +45,27 @@ class Balancer:
 
     def choose(self, wish: Wish, replicas: Sequence[int]) -> int:
         loads, matches = self._loads, {replica: self._match(wish, replica) for replica in replicas}
-        by_load = sorted(replicas, key=lambda replica: (loads[replica].num_choices, loads[replica].last_request_id))
+        by_load = sorted(replicas, key=lambda replica: (loads[replica].ahead_of(wish), loads[replica].last_request_id))
         idlest, warmest = by_load[0], max(by_load, key=lambda replica: matches[replica].num_tokens)
         match = matches[warmest]
         if match.num_tokens < matches[idlest].num_tokens + TOKENS_PER_BLOCK and not match.is_whole_prompt:
             return idlest
         # A conversation's turn comes after the last has ended. A prefix that is in use is common to many, such as a
         # system prompt, and is worth computing on a second replica as soon as that one has less to do.
-        most = _MUCH_BUSIER * loads[idlest].num_choices + (0 if match.is_in_use else _SLACK)
-        return warmest if loads[warmest].num_choices <= most else idlest
+        most = _MUCH_BUSIER * loads[idlest].ahead_of(wish) + (0 if match.is_in_use else _SLACK)
+        return warmest if loads[warmest].ahead_of(wish) <= most else idlest
 
     def add(self, wish: Wish, replica: int) -> None:
         load = self._loads[replica]
-        load.requests[wish.request_id], load.last_request_id = wish.num_choices, wish.request_id
-        load.num_choices += wish.num_choices
+        load.requests[wish.request_id], load.last_request_id = (wish.num_choices, wish.is_background), wish.request_id
+        load.num_choices[wish.is_background] += wish.num_choices
         longest, shorter = (wish.request_id, True), (wish.request_id, False)
         for depth, prefix in enumerate(reversed(wish.prefixes)):  # so that the shortest are evicted last
             load.seen.put(prefix, shorter if depth else longest, 1)
 
     def remove(self, request_id: int, replica: int) -> None:
-        self._loads[replica].num_choices -= self._loads[replica].requests.pop(request_id)
+        num_choices, is_background = self._loads[replica].requests.pop(request_id)
+        self._loads[replica].num_choices[is_background] -= num_choices
 
     def forget_cache(self, replica: int) -> None:
         load = self._loads[replica]

@@ -11,12 +11,27 @@ class Budget:
         self.num_unread = 0  # bytes of responses that wait for clients that have stalled
         self._limit = num_bytes
         self._held: dict[int, int] = {}  # by request
+        self._background: set[int] = set()
+        self._num_used_in_background = 0
 
-    def admit(self, request_id: int, num_bytes: int) -> bool:
-        """Lets a request that has not begun hold this much in all, if there is room."""
-        more = counted(num_bytes) - self._held.get(request_id, 0)
-        if more > 0 and self.num_used + self.num_unread + more > admission_limit(self._limit):
-            return False
+    @property
+    def num_background_requests(self) -> int:
+        return len(self._background)
+
+    def admit(self, request_id: int, num_bytes: int, *, is_background: bool = False) -> bool:
+        """Lets a request that has not begun hold this much in all, if there is room.
+
+        Work in the background leaves half of the room to the others, unless a single request of it needs more.
+        """
+        held, room = self._held.get(request_id, 0), admission_limit(self._limit)
+        if (more := counted(num_bytes) - held) > 0:
+            has_company = is_background and self._num_used_in_background > held
+            if has_company and self._num_used_in_background + more > room // 2:
+                return False
+            if self.num_used + self.num_unread + more > room:
+                return False
+        if is_background:
+            self._background.add(request_id)
         self.grow(request_id, num_bytes)
         return True
 
@@ -24,9 +39,14 @@ class Budget:
         if (more := counted(num_bytes) - self._held.get(request_id, 0)) > 0:
             self._held[request_id] = counted(num_bytes)
             self.num_used += more
+            if request_id in self._background:
+                self._num_used_in_background += more
 
     def release(self, request_id: int) -> None:
-        self.num_used -= self._held.pop(request_id, 0)
+        self.num_used -= (held := self._held.pop(request_id, 0))
+        if request_id in self._background:
+            self._background.remove(request_id)
+            self._num_used_in_background -= held
 
     def to_end(self) -> int | None:
         """The request that has to go, if output has grown past the budget.

@@ -18,7 +18,7 @@ from tailrace.ipc import client, commands, control, pool
 from tailrace.ipc.budget import ALLOWANCE_BYTES, admission_limit, in_mib, transit_limit
 from tailrace.ipc.client import End, Error, Head
 from tailrace.ipc.codec import UndecodableError
-from tailrace.ipc.priority import waited_too_long
+from tailrace.ipc.priority import BACKGROUND_HEADER, waited_too_long
 from tailrace.ipc.replicas import FromScheduler, Reports
 from tailrace.ipc.settings import Settings
 from tailrace.ipc.sockets import Sent
@@ -205,7 +205,7 @@ class Router:
 
     def _admit(self, mailbox: Mailbox, request: client.Request) -> None:
         refusal, num_bytes = self._refusal(request), max(ALLOWANCE_BYTES, pool.BODY_COPIES * len(request.body))
-        if not refusal and not self._budget.admit(self._last_id + 1, num_bytes):
+        if not refusal and not self._budget.admit(self._last_id + 1, num_bytes, is_background=_yields(request.headers)):
             refusal = self._no_room_for(num_bytes)
         if refusal:
             mailbox.chunks.ends.append(End(request.id, refusal))
@@ -232,13 +232,15 @@ class Router:
             return Error(431, f"the route and headers have more than {_MAX_HEADER_CHARACTERS} characters")
         if self._failure or self._is_draining:
             return Error(503, self._failure or "the server is shutting down")
-        if self._is_full():
+        if self._is_full(for_background=_yields(headers)):
             return Error(429, f"the queue is full: {len(self._open)} requests are open")
         return None
 
-    def _is_full(self) -> bool:
+    def _is_full(self, *, for_background: bool = False) -> bool:
+        """Work in the background takes only the places that are free, and takes none from a later request."""
         settings = self._settings
-        return len(self._open) >= settings.max_num_seqs * settings.data_parallel_size + settings.max_queued_requests
+        num_taken = len(self._open) - (0 if for_background else self._budget.num_background_requests)
+        return num_taken >= settings.max_num_seqs * settings.data_parallel_size + settings.max_queued_requests
 
     def _no_room_for(self, num_bytes: int) -> Error:
         limit = admission_limit(self._settings.request_memory_bytes)
@@ -253,7 +255,7 @@ class Router:
             self._budget.grow(claim.request_id, claim.num_bytes)
             while (largest := self._budget.to_end()) is not None:
                 self._close(largest, Error(429, "--max-request-memory is used up, and this request held the most"))
-        elif self._budget.admit(claim.request_id, claim.num_bytes):
+        elif self._budget.admit(claim.request_id, claim.num_bytes, is_background=_yields(request.assign.headers)):
             self._pool.grant(pool.Grant(claim.request_id, claim.num_bytes))
         else:
             self._close(claim.request_id, self._no_room_for(claim.num_bytes))
@@ -366,3 +368,7 @@ class Router:
             failures={route: dict(counts) for route, counts in self.request_log.failures.items()},
         )
         self._answer(peer, client.StatusReply(client_id, status))
+
+
+def _yields(headers: Mapping[str, str]) -> bool:
+    return headers.get(BACKGROUND_HEADER) == "1"

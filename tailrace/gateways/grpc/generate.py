@@ -12,6 +12,7 @@ from tailrace.connection import Connection
 from tailrace.gateways.answers import Answers, naming_headers
 from tailrace.gateways.stream import Stream
 from tailrace.gateways.transit import Holding, Transit
+from tailrace.ipc import priority
 from tailrace.ipc.client import Error
 from tailrace.ipc.frames import unframe
 from tailrace.ipc.settings import Settings
@@ -58,6 +59,7 @@ class Generations:
         assert task is not None
         holding = Holding(self._transit, task.cancel)
         headers = naming_headers({b"x-request-id": request_id.encode()} | headers_of(context))
+        headers |= {name: value for name, value in context.invocation_metadata() if name in priority.HEADERS}
         stream = Stream(self._connection, _ROUTE, {"protobuf": data}, headers, limit, holding)
         self._open[request_id][stream] = context.peer()
         try:

@@ -2,11 +2,15 @@
 
 import pytest
 
-from tailrace.ipc.priority import BACKGROUND_HEADER
+from tailrace.ipc.client import HealthQuery
+from tailrace.ipc.control import Roster
+from tailrace.ipc.priority import BACKGROUND_HEADER, LIMIT, PRIORITY_HEADER
+from tailrace.ipc.routes import ROUTES
 from tests.engine.scheduler.test_scheduling import body, tokens, toy
 from tests.lora.test_requests import CHAT, LMI
 from tests.rig import Rig
 from tests.weights.test_scheduling import streaming
+from tests.workers.test_budget import COMPLETIONS, LONG, MIB, Paused
 
 BACKGROUND = {BACKGROUND_HEADER: "1"}
 
@@ -27,6 +31,38 @@ def test_the_queue_is_in_order_of_priority_and_then_of_arrival():
         rig.submit("generate", body([first], priority=priority))
     rig.settle()
     assert started(rig) == [260, 263, 262, 264, 261, 265]
+
+
+def test_a_batch_keeps_the_order_of_its_own_priorities_behind_all_live_requests():
+    rig = toy(max_num_seqs=1, scheduling_policy="priority")
+    streaming(rig, body([260], 100, priority=-9))
+    for first, priority in enumerate([LIMIT - 1, 0, 1 - LIMIT], 261):
+        rig.submit("generate", body([first], priority=priority), BACKGROUND)
+    rig.submit("generate", body([264], priority=LIMIT - 1))
+    rig.settle()
+    assert started(rig) == [260, 264, 263, 262, 261]
+
+
+def test_a_batch_that_fills_the_queue_keeps_no_live_request_out():
+    rig = Paused(max_num_seqs=1, max_queued_requests=1)
+    rig.router.from_launcher(Roster([], {}, has_started=True)), rig.settle()
+    batch = [rig.submit("generate", body(), BACKGROUND) for _ in range(3)]
+    assert rig.command(HealthQuery(0)).health == "ready"
+    live = [rig.submit("generate", body()) for _ in range(3)]
+    assert rig.command(HealthQuery(0)).health == "full"
+    rig.resume(), rig.settle()
+    assert [each.status for each in batch] == [each.status for each in live] == [200, 200, 429]
+
+
+def test_a_batch_leaves_half_of_the_memory_to_live_requests():
+    rig, batch = Paused(max_request_memory=MIB), []
+    for _ in range(5):
+        batch.append(rig.submit(COMPLETIONS, LONG[COMPLETIONS], BACKGROUND))
+        rig.run_until(lambda: sum(not each.ends for each in batch) == len(list(rig.scheduler._event_logs)))
+    live = rig.submit_and_wait(COMPLETIONS, LONG[COMPLETIONS])
+    rig.resume(), rig.settle()
+    assert (batch[0].status, batch[-1].status, live.status) == (200, 429, 200)
+    assert rig.ask(COMPLETIONS, {"prompt": [" a" * 7000] * 2}, BACKGROUND).status == 200  # alone, it may take more
 
 
 @pytest.mark.parametrize("limits", [{"max_num_seqs": 4}, {"num_blocks": 24}])
@@ -72,10 +108,13 @@ def test_when_the_cache_runs_out_the_least_urgent_is_preempted_though_it_be_the_
 def test_every_route_honours_a_priority_or_refuses_it_by_name(route, fields):
     rig, seen = Rig(scheduling_policy="priority"), []
     watch, rig.scheduler._queue_limit.watch = seen.append, lambda request: watch(request.priority)
-    assert rig.ask(route, fields | {"priority": -3}).error is None and seen == [-3]
+    for given, headers in (-3, {}), ("4", {}), (5.0, {}), (-3, {PRIORITY_HEADER: "0"}):
+        assert rig.ask(route, fields | {"priority": given}, headers).error is None
+    assert seen == [-3, 4, 5, 0] and PRIORITY_HEADER in ROUTES[route].headers
+    assert PRIORITY_HEADER in rig.ask(route, fields, {PRIORITY_HEADER: "high"}).error.message
     for refused in Rig().ask(route, fields | {"priority": 1}), rig.ask(route, fields | {"priority": 0.5}):
         assert 400 <= refused.status < 500 and "priority" in refused.error.message
-    assert Rig().ask(route, fields | {"priority": 0}).error is None
+    assert Rig().ask(route, fields | {"priority": 0}, {PRIORITY_HEADER: "1"}).error is None
 
 
 def test_a_request_that_waits_too_long_gets_a_status_and_one_that_has_begun_or_is_in_the_background_waits_on():
