@@ -17,7 +17,7 @@ from tailrace.ipc.commands import Result
 from tailrace.ipc.control import CannotStart, Launch, Launched, Register
 from tailrace.ipc.pipe import Pipe, PipeClosedError
 from tailrace.ipc.settings import Settings
-from tailrace.launcher.multinode.topology import serve_if_not_first
+from tailrace.launcher.multinode.topology import serve_if_not_first, use_the_job
 from tailrace.launcher.spawn import start_module
 
 _STOP_SECONDS = 15.0
@@ -38,6 +38,7 @@ class EngineProcess:
 
     def __init__(self, settings: Settings) -> None:
         serve_if_not_first(settings)
+        use_the_job(settings)
         self._pid = os.getpid()
         self._has_launched = False
         self._command_ids = count()

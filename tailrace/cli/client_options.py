@@ -92,6 +92,18 @@ def is_http(model: str) -> bool:
     return model.startswith(("http://", "https://"))
 
 
+def join_job(settings: Settings) -> bool:
+    """Whether other tasks wait for this command's engine. On those it never returns, so call it before touching the
+    input or the output: they are the first task's alone.
+    """
+    if is_address(settings.model):
+        return False
+    from tailrace.launcher.multinode.topology import find_task, serve_if_not_first
+
+    serve_if_not_first(settings)
+    return find_task(settings) is not None
+
+
 def refuse_engine_flags(arguments: argparse.Namespace) -> None:
     for entry in from_flags(arguments):
         if entry.name not in ABOUT or Scope.CLIENT not in ABOUT[entry.name].scope:

@@ -46,6 +46,7 @@ def run(arguments: argparse.Namespace) -> None:
     from tailrace.batch.results import open_results
 
     settings = read_settings(arguments)
+    has_other_tasks = client_options.join_job(settings)
     source = "/dev/stdin" if arguments.input == "-" else arguments.input
     if urls := [path for path in (source, arguments.output) if client_options.is_http(path)]:
         raise ValueError(f"{urls[0]} is a URL, and a batch reads and writes only files")
@@ -65,6 +66,9 @@ def run(arguments: argparse.Namespace) -> None:
         try:
             if first := next(items, None):
                 _run(arguments, settings, first.is_text, chain([first], items), results, total)
+            elif has_other_tasks:  # they exit when an engine stops, and would fail the job if none ever came
+                with client_options.open_session(arguments, settings):
+                    pass
         finally:
             if results.has_rows:
                 print(results.summary(total), file=sys.stderr)

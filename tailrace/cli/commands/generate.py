@@ -17,10 +17,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    client_options.join_job(settings := read_settings(arguments))
     prompt = _read_standard_input() if arguments.prompt == "-" else arguments.prompt
     if not prompt:
         raise ValueError("the prompt is empty")
-    settings = read_settings(arguments)
     fields = client_options.sampling(arguments, settings) | {"stream": True}
     client_options.as_json(fields | {"prompt": prompt})  # text that cannot be sent is refused before a model is loaded
     with client_options.quiet_if_reader_leaves(), client_options.open_session(arguments, settings) as session:

@@ -49,14 +49,7 @@ class Task:
 
 def serve_if_not_first(settings: Settings) -> None:
     """On every task but the first, this process becomes that task's launcher, and never returns."""
-    global _has_used_the_job
-    task = find_task(settings)
-    if task is None:
-        return
-    if task.index == 0:
-        if _has_used_the_job and settings.node_rank is None:
-            raise ValueError("a job's other tasks serve one engine and then exit; give nnodes=1 to any later engine")
-        _has_used_the_job = True
+    if (task := find_task(settings)) is None or task.index == 0:
         return
     sys.stdout.flush()
     sys.stderr.flush()
@@ -64,6 +57,15 @@ def serve_if_not_first(settings: Settings) -> None:
     head_start.discard()
     command, environment = module_command("tailrace.launcher.multinode.node")
     os.execve(command[0], [*command, without_secrets], environment)
+
+
+def use_the_job(settings: Settings) -> None:
+    """For each engine that a process starts."""
+    global _has_used_the_job
+    if find_task(settings):
+        if _has_used_the_job and settings.node_rank is None:
+            raise ValueError("a job's other tasks serve one engine and then exit; give nnodes=1 to any later engine")
+        _has_used_the_job = True
 
 
 def find_task(settings: Settings, variables: Variables = os.environ) -> Task | None:
