@@ -7,8 +7,8 @@ import queue
 import re
 import select
 import threading
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from contextvars import Context
 from datetime import datetime
 
@@ -25,6 +25,21 @@ def start_logging(name: str, level: str, log_format: str = "text") -> None:
     logging.basicConfig(handlers=[handler])
     for package in ("__main__", "tailrace"):
         logging.getLogger(package).setLevel(level.upper())
+
+
+@contextmanager
+def lines_held() -> Iterator[None]:
+    """Until the block's end, for what is logged while the settings that choose the log's format are being read."""
+    from logging.handlers import BufferingHandler
+
+    package, holder = logging.getLogger("tailrace"), BufferingHandler(_MAX_WAITING_LINES)
+    package.addHandler(holder)
+    try:
+        yield
+    finally:
+        package.removeHandler(holder)
+        for record in holder.buffer:
+            package.handle(record)
 
 
 def log_fields(log: logging.Logger, level: int, message: str, fields: Mapping[str, object]) -> None:

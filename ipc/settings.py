@@ -73,7 +73,12 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     ] = "auto"
     runner: Annotated[Literal["auto", "generate", "pooling"], About("model", "pooling: embed or score")] = "auto"
     pooler_config: Annotated[
-        dict[str, Any], About("model", 'how to pool, as {"pooling_type": "MEAN", "use_activation": false}')
+        dict[str, Any],
+        About(
+            "model",
+            'how to pool, as {"pooling_type": "MEAN", "use_activation": false}',
+            aliases=("override_pooler_config",),
+        ),
     ] = {}
     hf_overrides: Annotated[
         dict[str, Any], About("model", "keys that replace those of config.json", aliases=("model_kwargs",))
@@ -336,10 +341,10 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         list[str], _FOR_BROWSERS._replace(help="let pages of these sites call the server (CORS); `*` is any")
     ] = []
     allowed_methods: Annotated[
-        list[str], _FOR_BROWSERS._replace(help="the methods that they may use (default: any)")
+        list[str], _FOR_BROWSERS._replace(help="the methods that they may use (default: any)", is_guard=True)
     ] = []
     allowed_headers: Annotated[
-        list[str], _FOR_BROWSERS._replace(help="the headers that they may send (default: any)")
+        list[str], _FOR_BROWSERS._replace(help="the headers that they may send (default: any)", is_guard=True)
     ] = []
     allow_credentials: Annotated[bool, _FOR_BROWSERS._replace(help="let them send cookies, as for a proxy's login")] = (
         False
@@ -370,7 +375,12 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     ] = False
     api_server_count: Annotated[
         Annotated[int, Meta(ge=1, le=64)] | None,
-        About("serving", "processes that share the HTTP port (default: 1, or by the cores with a GPU)", Scope.SERVE),
+        About(
+            "serving",
+            "processes that share the HTTP port (default: 1, or by the cores with a GPU)",
+            Scope.SERVE,
+            short_flag="-asc",
+        ),
     ] = None
     log_stats: Annotated[
         bool,
@@ -386,7 +396,6 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         About(
             "serving",
             "how much to log",
-            Scope.SERVE | Scope.LLM,
             hosts="first",
             aliases=("uvicorn_log_level",),
             value_aliases={"critical": "error", "trace": "debug"},
@@ -394,14 +403,13 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     ] = "info"
     log_format: Annotated[
         Literal["text", "json"],
-        About("serving", "how each line of the log is written", Scope.SERVE | Scope.LLM, hosts="first"),
+        About("serving", "how each line of the log is written", hosts="first"),
     ] = "text"
     enable_log_requests: Annotated[
         bool,
         About(
             "serving",
             "log a line for each finished request, with its timings and never its text",
-            Scope.SERVE | Scope.LLM,
             hosts="first",
             switches={"disable_log_requests": {True: False, False: True}},
         ),
@@ -411,17 +419,16 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         About(
             "serving",
             "send a span of each request to the OpenTelemetry collector at this address",
-            Scope.SERVE | Scope.LLM,
             hosts="first",
         ),
     ] = None
 
     nnodes: Annotated[
         Count | None,
-        About("hosts", "hosts that share the ranks (default: the job's tasks)", hosts="first"),
+        About("hosts", "hosts that share the ranks (default: the job's tasks)", hosts="first", short_flag="-n"),
     ] = None
     node_rank: Annotated[
-        Index | None, About("hosts", "which of them this is; 0 answers the clients", hosts="first")
+        Index | None, About("hosts", "which of them this is; 0 answers the clients", hosts="first", short_flag="-r")
     ] = None
     master_addr: Annotated[str | None, About("hosts", "the address of host 0", hosts="first")] = None
     master_port: Annotated[
@@ -460,12 +467,15 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         About("limits", 'images in one prompt, as {"image": 4}; video and audio are never taken'),
     ] = {}
     max_logprobs: Annotated[
-        int, Meta(ge=0, le=MAX_LOGPROBS), About("limits", "the likeliest tokens that a request may have listed")
+        int,
+        Meta(ge=0, le=MAX_LOGPROBS),
+        About("limits", "the likeliest tokens that a request may have listed", value_aliases={"-1": MAX_LOGPROBS}),
     ] = MAX_LOGPROBS
     max_unread_bytes: Annotated[Count, About("limits", "a stream further ahead of its client is ended")] = 8 * 2**20
     step_timeout: Annotated[Seconds, About("limits", "seconds a step may take before ranks are replaced")] = 120.0
     drain_timeout: Annotated[
-        Seconds,
+        float,
+        Meta(ge=0, le=1e9),
         About(
             "limits",
             "seconds that requests get to finish after SIGTERM",
@@ -579,5 +589,8 @@ def _check_guards(settings: Settings) -> None:
         raise ValueError("--allowed-hosts takes names such as llm.example.com, not URLs or networks")
     if wrong := [origin for origin in settings.allowed_origins if not _ORIGIN.fullmatch(origin)]:
         raise ValueError(f"--allowed-origins takes `*` or origins such as https://app.example.com, not {wrong[0]!r}")
+    for name in ("allowed_methods", "allowed_headers"):
+        if wrong := [word for word in getattr(settings, name) if not re.fullmatch(r"\*|[\w-]+", word)]:
+            raise ValueError(f"{flag_of(name)} takes `*` or names, with spaces between them, not {wrong[0]!r}")
     if settings.grpc_port is not None and settings.ssl_ciphers:
         raise ValueError("--ssl-ciphers cannot be applied to --grpc-port, whose library chooses its own")

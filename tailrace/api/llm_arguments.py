@@ -10,8 +10,8 @@ import msgspec
 
 from tailrace.api.trtllm_configs import Config, KvCacheConfig
 from tailrace.compat import vllm
-from tailrace.compat.rules import Json, Meaning, read_hint
-from tailrace.compat.translate import NAMES, RENAMED, RULES, settle, shape_of, translate
+from tailrace.compat.rules import Json, Meaning
+from tailrace.compat.translate import NAMES, RENAMED, reads_object, settle, shape_of, translate
 from tailrace.ipc.about import Scope
 from tailrace.ipc.settings import ABOUT, Settings
 
@@ -59,7 +59,7 @@ def _translate(name: str, value: Any) -> Meaning:
         raise ValueError(f"LLM has no argument {name}" + (f"; did you mean {close[0]}?" if close else ""))
     if name in RENAMED and shape_of(name) == "switch":
         value = bool(value)
-    if shape_of(name) == "json" and not isinstance(value, dict) and RULES[name].read is not read_hint:
+    if reads_object(name) and not isinstance(value, dict):
         raise TypeError(f"{name} must be a dict or one of tailrace's classes for it, not {type(value).__name__}")
     try:
         return translate(_RENAMED.get(name, name), value, name)

@@ -9,7 +9,8 @@ from typing import Any
 
 import yaml
 
-from tailrace.cli.entries import Entry, is_unset
+from tailrace.cli.entries import Entry, is_switch, is_unset, takes_object
+from tailrace.cli.fields import truth
 from tailrace.ipc.textfile import read_text
 
 Entries = list[tuple[str, Any]]  # not a dict, which would hide a key that is given twice
@@ -17,6 +18,9 @@ Entries = list[tuple[str, Any]]  # not a dict, which would hide a key that is gi
 _BACKSLASH = re.compile(r"(\\(?:[\\:=#! ]|u[0-9a-fA-F]{4}|$))|\\", re.MULTILINE)  # the group matches an escape
 # Before another setting, this is a space that Java has escaped. As a continuation, it would swallow that setting.
 _LAST_ESCAPED_SPACE = re.compile(r"(?<!\\)((?:\\\\)*)\\ (?=\s*\n[\w.-]+ *[=:]|\s*\Z)")
+_EXPONENT = re.compile(
+    r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"
+)  # 1e6 is a number in JSON and YAML 1.2, but not to PyYAML
 
 
 class _YamlLoader(yaml.BaseLoader, yaml.resolver.Resolver):
@@ -26,6 +30,7 @@ class _YamlLoader(yaml.BaseLoader, yaml.resolver.Resolver):
 _YamlLoader.add_constructor("tag:yaml.org,2002:null", lambda loader, node: None)
 # Nothing declares the types of the keys within an object, such as a template's variables, so there YAML's own apply.
 _YamlLoader.add_constructor("tag:yaml.org,2002:map", lambda _, node: yaml.SafeLoader("").construct_document(node))
+_YamlLoader.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, list("+-.0123456789"))
 
 
 def from_file(path: str) -> list[Entry]:
@@ -33,13 +38,27 @@ def from_file(path: str) -> list[Entry]:
     found = _properties(text, path) if suffix == ".properties" else _mapping(text, path, suffix)
     entries: dict[str, Entry] = {}
     for key, value, where in found:
-        name = key.lower().removeprefix("option.").replace("-", "_")
+        name = _name_of(key)
         if is_unset(name, value):
             continue
+        if name.startswith("no_") and is_switch(switch := name.removeprefix("no_")):  # vLLM's way to turn one off
+            try:
+                if not truth(value):
+                    continue
+            except ValueError as error:
+                raise ValueError(f"{where}: {key} is {value!r}: {error}") from None
+            name, value = switch, False
         if name in entries and entries[name].value != value:
             raise ValueError(f"{where}: {key} is given twice, with different values")
         entries[name] = Entry(name, value, key, f"{where}: ")
     return list(entries.values())
+
+
+def _name_of(key: str) -> str:
+    """The keys within an object keep their capitals."""
+    name = re.sub(r"(?i)^option\.", "", key).replace("-", "_")
+    outer, dot, inner = name.partition(".")
+    return outer.lower() + dot + inner if takes_object(outer.lower()) else name.lower()
 
 
 def _properties(text: str, path: str) -> Iterator[tuple[str, object, str]]:

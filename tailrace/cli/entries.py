@@ -4,10 +4,12 @@ import difflib
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from tailrace.cli.fields import FIELDS, as_object, as_scalar, truth, typed
+from msgspec import inspect
+
+from tailrace.cli.fields import FIELDS, as_object, as_scalar, kind_of, truth, typed
 from tailrace.compat import vllm
 from tailrace.compat.rules import Json, Meaning
-from tailrace.compat.translate import NAMES, RENAMED, shape_of, translate
+from tailrace.compat.translate import NAMES, RENAMED, reads_object, shape_of, translate
 from tailrace.ipc.settings import ABOUT
 
 
@@ -35,6 +37,10 @@ def read_entries(entries: Iterable[Entry]) -> Meaning:
 def takes_object(name: str) -> bool:
     ours = RENAMED.get(name, name)
     return shape_of(name) == "json" or (ours in FIELDS and FIELDS[ours].default_factory is dict)
+
+
+def is_switch(name: str) -> bool:
+    return shape_of(name) == "switch" or (name in FIELDS and isinstance(kind_of(name), inspect.BoolType))
 
 
 def is_unset(name: str, value: object) -> bool:
@@ -79,8 +85,7 @@ def _read(entry: Entry) -> Meaning:
     if name not in FIELDS and name not in NAMES:
         raise ValueError(f"{entry.place}{entry.written} is not a setting{suggestion(name, [*FIELDS, *NAMES])}")
     try:
-        shape = shape_of(name)
-        value = truth(value) if shape == "switch" else as_object(value) if shape == "json" else value
+        value = truth(value) if shape_of(name) == "switch" else as_object(value) if reads_object(name) else value
         meaning = translate(name, value, entry.written)
         meaning.settings = {ours: typed(ours, given) for ours, given in meaning.settings.items()}
         meaning.defaults = {ours: typed(ours, given) for ours, given in meaning.defaults.items()}

@@ -28,6 +28,8 @@ def typed(name: str, value: object) -> object:
             value = truth(value)
         case inspect.IntType(), str(text) if short := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", text):
             value = int(float(short[1]) * _MULTIPLES[short[2]])
+        case inspect.IntType() | inspect.FloatType(), "None":
+            value = None
         case inspect.IntType() | inspect.FloatType() as kind, str(text):
             with suppress(ValueError):  # Python reads YAML's 4_096 and .9, where msgspec takes only JSON's spellings
                 value = int(text) if isinstance(kind, inspect.IntType) else float(text)
@@ -36,11 +38,12 @@ def typed(name: str, value: object) -> object:
         case _, None if ABOUT[name].is_guard:
             value = ""
         case inspect.ListType(), str(text) | [str(text)] if _JSON_LIST.fullmatch(text) and not ABOUT[name].is_secret:
-            value = msgspec.json.decode(text)
+            value = typed(name, []) if text.strip("[] \n") == "" else msgspec.json.decode(text)
         case inspect.ListType(), str(text):
             value = [item.strip() for item in text.split(",")]
         case inspect.ListType(), _:
-            value = [str(item) for item in (value if isinstance(value, list) else [value]) if item is not None]
+            items = (item for item in (value if isinstance(value, list) else [value]) if item is not None)
+            value = [msgspec.json.encode(item).decode() if isinstance(item, dict) else str(item) for item in items]
         case inspect.DictType(), _:
             value = as_object(value)
         case inspect.StrType(), int() | float():
@@ -53,6 +56,8 @@ def typed(name: str, value: object) -> object:
 
 
 def as_object(value: object) -> dict[str, Any]:
+    if value in ("None", "null"):
+        return {}
     if isinstance(value, str) and "=" in value and not value.lstrip().startswith("{"):  # older: image=4,video=0
         pairs = (item.strip().partition("=") for item in value.split(","))
         return {key: as_scalar(text) for key, _, text in pairs}

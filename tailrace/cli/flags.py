@@ -64,7 +64,9 @@ def read_settings(arguments: argparse.Namespace) -> Settings:
     values = settle(map(read_entries, (*shared, from_flags(arguments))))
     values = {name: value for name, value in values.items() if name in arguments.setting_names}
     if "model" not in values:
-        raise ValueError("name a MODEL: a name on the Hugging Face hub, or a folder")
+        lists = [flag_of(name) for name in ABOUT if ABOUT[name].takes_many_words and name in arguments]
+        advice = f"; put it before {lists[0]}, which takes all the words that follow it" if lists else ""
+        raise ValueError(f"name a MODEL: a name on the Hugging Face hub, or a folder{advice}")
     if values.get("enable_lora") and str(arguments.config).endswith(".properties"):
         paths = adapters_beside(Path(arguments.config).parent) | read_lora_modules(values.get("lora_modules", []))
         values["lora_modules"] = [json.dumps({"name": name, "path": path}) for name, path in paths.items()]

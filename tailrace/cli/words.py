@@ -15,12 +15,12 @@ def place_words(arguments: argparse.Namespace) -> None:
     """argparse fills them from the left, so those after one that came as a flag have landed too early."""
     names: dict[str, str] = getattr(arguments, "words", {})
     typed = [word for name in names if (word := getattr(arguments, name)) is not None]
-    if len(typed) == len(names):
-        return
+    flagged = [metavar for name, metavar in names.items() if getattr(arguments, f"{name}_flag", None) is not None]
     for name, metavar in names.items():
         as_flag = getattr(arguments, f"{name}_flag", None)
-        setattr(arguments, name, typed.pop(0) if as_flag is None and typed else as_flag)
+        is_repeated = typed[:1] == [as_flag]
+        setattr(arguments, name, typed.pop(0) if typed and (as_flag is None or is_repeated) else as_flag)
         if getattr(arguments, name) is None and name != "model":  # a file or a variable may name that one
             arguments.parser.error(f"the following arguments are required: {metavar}")
     if typed:
-        arguments.parser.error(f"too many arguments: {' '.join(typed)}")
+        arguments.parser.error(f"too many arguments: {' '.join(typed)}; a flag gives {' and '.join(flagged)} already")

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from tailrace.compat import lmi, trtllm, vllm
-from tailrace.compat.rules import Json, Meaning, Shape
+from tailrace.compat.rules import Json, Meaning, Shape, read_hint
 from tailrace.ipc.settings import ABOUT
 
 log = logging.getLogger(__name__)
@@ -21,6 +21,11 @@ def shape_of(name: str) -> Shape | None:
     if name in RENAMED and name in ABOUT[RENAMED[name]].switches:
         return "switch"
     return RULES[name].shape if name in RULES else None
+
+
+def reads_object(name: str) -> bool:
+    """A hint's value is never looked at, so it may have any form that its engine takes."""
+    return shape_of(name) == "json" and RULES[name].read is not read_hint
 
 
 def translate(name: str, value: Any, written: str) -> Meaning:

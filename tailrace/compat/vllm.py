@@ -19,7 +19,12 @@ SHORT_FLAGS = {
     "compilation_config": "-cc",
     "data_parallel_address": "-dpa",
     "data_parallel_backend": "-dpb",
+    "data_parallel_external_lb": "-dpe",
+    "data_parallel_hybrid_lb": "-dph",
+    "data_parallel_rank": "-dpn",
     "data_parallel_rpc_port": "-dpp",
+    "data_parallel_size_local": "-dpl",
+    "data_parallel_start_rank": "-dpr",
     "decode_context_parallel_size": "-dcp",
     "optimization_level": "-O",
     "pipeline_parallel_size": "-pp",
@@ -123,7 +128,7 @@ _OBSERVABILITY = (
     | hints(
         "value",
         """max_log_len log_config_file disable_access_log_for_endpoints kv_cache_metrics_sample
-        show_hidden_metrics_for_version jit_monitor_mode""",
+        show_hidden_metrics_for_version jit_monitor_mode output_tmp_dir""",
     )
 )
 
@@ -156,6 +161,7 @@ _USUAL = {
 
 _REFUSED_SWITCHES = {
     "omni": "it generates only text",
+    "enable_metrics": "`tailrace serve` has /metrics, and a batch takes that server's address as its MODEL",
     "grpc": "use --grpc-port",
     "skip_tokenizer_init tokens_only": "prompts may be token ids all the same",
     "enable_force_include_usage": "set stream_options.include_usage in each request",

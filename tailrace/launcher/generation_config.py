@@ -42,12 +42,16 @@ class _TokenizerFile(Struct):
 
 
 def read_generation_config(settings: Settings, model_folder: str) -> Json:
-    """The keys that count here. A file's `max_new_tokens` is not among them: it was seldom meant for a server."""
+    """The keys that count here. `max_new_tokens` does only in a folder that the operator named.
+
+    A model's own was seldom meant for a server.
+    """
     source = model_folder if settings.generation_config in ("auto", "vllm") else settings.generation_config
     if source != model_folder and not Path(source, _FILE).is_file():
         raise ValueError(f"--generation-config must be auto, vllm or a folder with a {_FILE}, not {source}")
     found = read_json(model_folder, _FILE).get("eos_token_id"), read_json(source, _FILE)
     keys = ("eos_token_id", *(() if settings.generation_config == "vllm" else _FROM_THE_FILE))
+    keys += ("max_new_tokens",) if source == settings.generation_config else ()
     try:
         overrides = msgspec.convert(settings.override_generation_config, _Overrides, strict=False)
     except msgspec.ValidationError as error:

@@ -55,7 +55,7 @@ def attributes(span):
 
 def test_each_request_has_one_line_and_one_span_however_it_came_and_ended(collector):
     flags = "--enable-log-requests", "--log-format", "json", "--otlp-traces-endpoint", collector.url
-    flags += "--api-key", "k", "--drain-timeout", 0.1, "--replay-step-ms", 5
+    flags += "--api-key", "k", "--drain-timeout", 0.1, "--replay-step-ms", 5, "-O3"
     with engine(*flags, trace=[cut(" on" * 8000, 1)]) as server:
         ask = {"prompt": "a secret", "max_tokens": 3}
         answer = json.loads(server.ask("/v1/completions", ask, KEY | TRACEPARENT | {"x-request-id": "http"})[1])
@@ -90,6 +90,7 @@ def test_each_request_has_one_line_and_one_span_however_it_came_and_ended(collec
     by_id = {line["x_request_id"]: line for line in lines}
     assert by_id["cut"]["generated_tokens"] > 0 and re.match(r"\d{4}-\d\d-\d\dT", by_id["cut"]["time"])
     assert re.search(r'request_failures_total{.*route="/v1/completions",status="401"} 1', counted)
+    assert "--optimization-level" in json.loads(log.splitlines()[0])["message"]
     assert "secret" not in log + str(collector.spans)
 
     assert sorted(span.trace_id.hex() for span in collector.spans) == sorted(line["trace_id"] for line in lines)

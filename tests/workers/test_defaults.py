@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+from smg_grpc_proto import vllm_engine_pb2 as pb
 
 from tailrace.ipc.checkpoint import weights_digest
 from tailrace.ipc.plans import Capacity
@@ -48,7 +49,8 @@ def test_the_operators_generation_config_wins_over_the_models(tmp_path):
     assert (model.eos_token_ids, model.max_new_tokens) == ([3], None)
     neutral = resolve(tmp_path, generation_config="vllm", override_generation_config={"min_p": 0.5})
     assert (neutral.sampling_defaults, neutral.eos_token_ids) == ({"min_p": 0.5}, [3])
-    assert resolve(generation_config=str(tmp_path)).sampling_defaults["top_k"] == 9
+    named = resolve(generation_config=str(tmp_path))
+    assert (named.sampling_defaults["top_k"], named.max_new_tokens) == (9, 5)
 
 
 @pytest.mark.parametrize(
@@ -74,7 +76,8 @@ def test_a_request_wins_over_the_overrides_but_for_the_limits():
     rig = Rig(rank=lambda: rank, max_logprobs=2, override_generation_config={"top_k": 5, "max_new_tokens": 3})
     for fields in ({}, {"top_k": 7, "max_tokens": 99}, {"max_tokens": 2}):
         rig.ask(CHAT, {"messages": MESSAGES, **fields}).json()
-    assert [(each.top_k, each.max_tokens) for each in rank.asked] == [(5, 3), (7, 3), (5, 2)]
+    assert rig.ask("_grpc/Generate", {"protobuf": pb.GenerateRequest(text="Hi").SerializeToString()}).error is None
+    assert [(each.top_k, each.max_tokens) for each in rank.asked] == [(5, 3), (7, 3), (5, 2), (0, 3)]
     for name in ("logprobs", "prompt_logprobs"):
         assert [rig.ask(COMPLETIONS, {"prompt": "Hi", name: count}).status for count in (2, 3)] == [200, 400]
 

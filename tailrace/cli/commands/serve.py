@@ -14,9 +14,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     import asyncio
 
+    from tailrace.ipc.logs import lines_held, start_logging
     from tailrace.launcher.multinode.topology import serve_if_not_first
 
-    settings = read_settings(arguments)
+    with lines_held():
+        settings = read_settings(arguments)
+        start_logging("launcher", settings.log_level, settings.log_format)
     serve_if_not_first(settings)
     asyncio.run(_serve(settings))
 
@@ -30,7 +33,6 @@ async def _serve(settings: Settings) -> None:
 
     from tailrace.connection import Connection
     from tailrace.gateways.certificates import server_context
-    from tailrace.ipc.logs import start_logging
     from tailrace.launcher.addresses import bind, listen, open_port
     from tailrace.launcher.defaults import with_defaults
     from tailrace.launcher.health_port import engine_health, health_port
@@ -38,7 +40,6 @@ async def _serve(settings: Settings) -> None:
     from tailrace.launcher.port_closer import PortCloser
 
     setproctitle(f"tailrace serve {settings.model}")  # this also hides --api-key from `ps`
-    start_logging("launcher", settings.log_level, settings.log_format)
     check(settings)
     secure = "s" if server_context(settings) else ""
     host = f"[{settings.host}]" if ":" in settings.host else settings.host

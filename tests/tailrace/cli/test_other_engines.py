@@ -4,9 +4,11 @@ import json
 
 import pytest
 
+from tailrace.cli.flags import read_settings
+from tailrace.cli.main import parse
 from tailrace.compat import vllm
 from tailrace.ipc.about import flag_of
-from tailrace.ipc.settings import Settings
+from tailrace.ipc.settings import Settings, check
 from tests.tailrace.cli.test_settings import settings
 
 PLAIN = Settings(model="m")
@@ -66,6 +68,12 @@ def test_an_object_is_the_same_in_every_spelling(tmp_path, monkeypatch, line):
             {"hf_overrides": {"rope_scaling": {"factor": 2}, "rope_theta": 1e6}},
         ),
         ("--structured-outputs-config.reasoning_parser think", {"reasoning_parser": "think"}),
+        ("--compilation-config 3 --seed None --speculative-config None --max-logprobs -1 --model m", {}),
+        (
+            "--shutdown-timeout 0 -asc 2 -n 2 -r 1",
+            {"drain_timeout": 0, "api_server_count": 2, "nnodes": 2, "node_rank": 1},
+        ),
+        ("--override-pooler-config.pooling_type CLS", {"pooler_config": {"pooling_type": "CLS"}}),
         ("--plugin a.py --tool-parser-plugin b.py", {"plugin": ["a.py", "b.py"]}),
         ("""--served-model-name '["a", "b"]'""", {"served_model_name": ["a", "b"]}),
         (
@@ -114,6 +122,42 @@ def test_a_way_of_drafting_that_is_missing_falls_back_with_a_notice(caplog, line
 def test_what_would_change_an_answer_or_who_gets_one_is_refused_by_name(line):
     with pytest.raises(ValueError, match=f"^{line.split()[0].partition('.')[0]}"):
         settings(f"m {line}")
+
+
+@pytest.mark.parametrize(
+    ("text", "wanted"),
+    [
+        ("no-enable-prefix-caching: true\nno-trust-remote-code: false", {"enable_prefix_caching": False}),
+        ("Default-Chat-Template-Kwargs.myVar: 3", {"default_chat_template_kwargs": {"myVar": 3}}),
+        (
+            "revision: 1e6\nhf-overrides: {a: 1e6, b: '1e6'}",
+            {"revision": "1e6", "hf_overrides": {"a": 1e6, "b": "1e6"}},
+        ),
+        ("lora-modules:\n  - {name: a, path: b}", {"lora_modules": ['{"name":"a","path":"b"}']}),
+    ],
+)
+def test_vllms_files(tmp_path, text, wanted):
+    (tmp_path / "c.yaml").write_text(text)
+    assert settings(f"m --config {tmp_path}/c.yaml") == Settings(model="m", **wanted)
+
+
+@pytest.mark.parametrize("line", ["--allowed-methods []", "--allowed-headers a,b", "--allowed-hosts '[ ]'"])
+def test_a_list_that_would_not_grant_what_it_says_is_refused(line):
+    with pytest.raises(ValueError, match=f"^{line.split()[0]}"):
+        check(settings(f"m --allowed-origins * {line}"))
+
+
+def test_a_model_is_neither_dropped_nor_swallowed_in_silence(capsys):
+    with pytest.raises(SystemExit):
+        settings("m --model other")
+    assert "a flag gives MODEL already" in capsys.readouterr().err
+    with pytest.raises(ValueError, match="put it before --served-model-name"):
+        settings("--served-model-name a m")
+
+
+def test_run_batch_takes_the_flags_of_the_log():
+    line = "run-batch -i in -o out --model m --enable-log-requests --output-tmp-dir t"
+    assert read_settings(parse(line.split())) == Settings(model="m", enable_log_requests=True)
 
 
 def test_a_token_is_refused_without_being_shown():

@@ -26,7 +26,7 @@ def read_request(call: Call, context: Context) -> Job:
     if request.data_parallel_rank:
         raise ValueError("data_parallel_rank must be 0: the engine chooses among its replicas itself")
     params, kv_transfer = request.sampling_params, read_kv_transfer(request, context.settings)
-    sampling = _sampling(params)
+    sampling = _sampling(params, context)
     prompt = _prompt(request, context)
     call.body.clear()  # its tensors are large. Not sooner, since reading the prompt may make the handler start again.
     if sampling.grammar is not None:
@@ -60,9 +60,10 @@ def _prompt(request: Any, context: Context) -> Prompt:
     return read_images(request, token_ids, context)
 
 
-def _sampling(params: Any) -> Sampling:
+def _sampling(params: Any, context: Context) -> Sampling:
+    """Every setting that has a default is given, since the gateway in front applies those. The limits hold here."""
     temperature = _optional(params, "temperature")
-    return Sampling(
+    return context.sampling(
         max_tokens=_optional(params, "max_tokens"),
         min_tokens=params.min_tokens,
         temperature=1.0 if temperature is None else temperature,
