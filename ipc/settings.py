@@ -66,7 +66,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         Literal["auto", "generate", "embed", "score"],
         About(
             "model",
-            "what the model is for; its files say, as a rule",
+            "what the model is for; auto reads it from the model's files",
             aliases=("convert",),
             value_aliases=_TASK_ALIASES,
         ),
@@ -131,7 +131,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         str, About("model", "sampling defaults: the model's (auto), neutral ones (vllm), or a folder's", hosts="first")
     ] = "auto"
     override_generation_config: Annotated[
-        dict[str, Any], About("model", 'defaults that win over those, as {"temperature": 0.6}', hosts="first")
+        dict[str, Any], About("model", 'replace some of those defaults, as {"temperature": 0.6}', hosts="first")
     ] = {}
 
     enable_lora: Annotated[bool, About("adapters", "serve LoRA adapters beside the base model")] = False
@@ -182,10 +182,10 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     enforce_eager: Annotated[bool, About("compute", "do not capture CUDA graphs")] = False
     batch_invariant: Annotated[
         bool | None,
-        About("compute", "the same bits under any load, on a GPU too (default: VLLM_BATCH_INVARIANT, or off)"),
+        About("compute", "identical results under any load, on a GPU too (default: VLLM_BATCH_INVARIANT, or off)"),
     ] = None
     one_shot_all_reduce: Annotated[
-        bool, About("compute", "add up small tensors through the memory of GPUs that are peers, not through NCCL")
+        bool, About("compute", "all-reduce small tensors through GPU peer memory instead of NCCL")
     ] = False
     logprobs_mode: Annotated[
         Literal["raw_logprobs", "processed_logprobs"],
@@ -218,7 +218,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     ] = None
     step_budget_ms: Annotated[
         Annotated[float, Meta(ge=0, le=1e9)] | None,
-        About("scheduling", "how long prompts may make a step that streams wait for; 0: no limit (default: by model)"),
+        About("scheduling", "time limit of a step with prefill, while others decode; 0: no limit (default: by model)"),
     ] = None
     scheduling_policy: Annotated[
         Literal["fcfs", "priority"], About("scheduling", "priority: a request with a lower `priority` runs first")
@@ -259,16 +259,23 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         About("postprocessing", "a plugin's filter, to enforce on every route's output", hosts="first", is_guard=True),
     ] = []
     allow_control_tokens: Annotated[
-        bool, About("postprocessing", "read a control token that a user's or tool's message spells as that token")
+        bool, About("postprocessing", "read control tokens in users' and tools' messages as tokens, not as text")
     ] = False
     tokenizer_cache_bytes: Annotated[
         int, Meta(ge=0), About("postprocessing", "memory of each worker for the token ids of earlier turns")
     ] = 64 * 2**20
     tool_call_parser: Annotated[
-        str | None, About("postprocessing", "default: from the chat template", llm_aliases=("tool_parser",))
+        str | None,
+        About(
+            "postprocessing", "the format of tool calls (default: from the chat template)", llm_aliases=("tool_parser",)
+        ),
     ] = None
-    reasoning_parser: Annotated[str | None, About("postprocessing", "default: from the chat template")] = None
-    enable_auto_tool_choice: Annotated[bool, About("postprocessing", "fail at start-up with no tool parser")] = False
+    reasoning_parser: Annotated[
+        str | None, About("postprocessing", "the format of reasoning (default: from the chat template)")
+    ] = None
+    enable_auto_tool_choice: Annotated[
+        bool, About("postprocessing", "fail at start-up if the model has no tool parser")
+    ] = False
     lmi_dialect: Annotated[
         Literal["rolling-batch", "async"],
         About(
@@ -293,13 +300,13 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         Port | None,
         About(
             "serving",
-            "answer probes on this port, on any host; the HTTP port then opens when ready and closes at SIGTERM",
+            "answer health probes on this port; the HTTP port then opens when ready and closes at SIGTERM",
             Scope.SERVE,
             hosts="own",
         ),
     ] = None
     headless: Annotated[
-        bool, About("serving", "open no HTTP port, as on every host but the first", Scope.SERVE, hosts="first")
+        bool, About("serving", "open no HTTP port; hosts after the first never do", Scope.SERVE, hosts="first")
     ] = False
     grpc_port: Annotated[
         Port | None, About("serving", "serve the VllmEngine gRPC service on this port", Scope.SERVE, hosts="first")
@@ -418,7 +425,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         str | None,
         About(
             "serving",
-            "send a span of each request to the OpenTelemetry collector at this address",
+            "send a span for each request to the OpenTelemetry collector at this address",
             hosts="first",
         ),
     ] = None
@@ -436,7 +443,7 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     ] = None
     worker_endpoint: Annotated[
         str | None,
-        About("hosts", "let `tailrace worker` join at tcp://HOST:PORT, and on 1 + -dp ports after it", hosts="first"),
+        About("hosts", "let `tailrace worker` join at tcp://HOST:PORT, and the next 1 + dp ports", hosts="first"),
     ] = None
     key_file: Annotated[
         str | None,
@@ -469,9 +476,11 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     max_logprobs: Annotated[
         int,
         Meta(ge=0, le=MAX_LOGPROBS),
-        About("limits", "the likeliest tokens that a request may have listed", value_aliases={"-1": MAX_LOGPROBS}),
+        About("limits", "the most top logprobs that a request may ask for", value_aliases={"-1": MAX_LOGPROBS}),
     ] = MAX_LOGPROBS
-    max_unread_bytes: Annotated[Count, About("limits", "a stream further ahead of its client is ended")] = 8 * 2**20
+    max_unread_bytes: Annotated[
+        Count, About("limits", "end a stream whose client leaves more bytes than this unread")
+    ] = 8 * 2**20
     step_timeout: Annotated[Seconds, About("limits", "seconds a step may take before ranks are replaced")] = 120.0
     drain_timeout: Annotated[
         float,
@@ -484,14 +493,14 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         ),
     ] = 30.0
     max_restarts: Annotated[
-        int, Meta(ge=0), About("limits", "restarts of a replica, with no healthy ten minutes between, to give it up")
+        int, Meta(ge=0), About("limits", "restarts before a replica is given up; ten healthy minutes reset the count")
     ] = 5
 
-    replay: Annotated[str | None, About("traces", "play this trace in place of a model", hosts="own")] = None
+    replay: Annotated[str | None, About("replay", "play this trace in place of a model", hosts="own")] = None
     replay_step_ms: Annotated[
-        float, Meta(ge=0, le=1e6), About("traces", "the least time that a replayed step takes")
+        float, Meta(ge=0, le=1e6), About("replay", "the least time that a replayed step takes")
     ] = 0.0
-    record: Annotated[str | None, About("traces", "append every generated sequence to this trace", hosts="first")] = (
+    record: Annotated[str | None, About("replay", "append every generated sequence to this trace", hosts="first")] = (
         None
     )
 
