@@ -5,10 +5,12 @@ from pathlib import Path
 import psutil
 
 from tailrace.engine.kernels import TOKENS_PER_BLOCK
+from tailrace.ipc import cgroups
 from tailrace.ipc.plans import blocks_for
 from tailrace.ipc.settings import Settings
 
 _IDLE_CACHE_BYTES = 96 * 2**20
+_MIN_IDLE_TOKENS, _MIN_IDLE_STATES = 4096, 16
 _GRAPH_BYTES = 512 * 2**20  # set aside for CUDA graphs, which are captured once the cache exists
 _MIN_STATES = 4
 MAX_DRAFTS = 15
@@ -70,31 +72,18 @@ def gpu_blocks(bytes_per_token: int, spare: int) -> int:
     return num_blocks
 
 
-def idle_cpu_blocks(bytes_per_token: int, num_tokens: int = 4096) -> int:
+def idle_cpu_blocks(bytes_per_token: int) -> int:
     """How much of a default cache holds prefixes that nobody is using. Without a limit they would fill it all."""
-    return blocks_for(max(num_tokens, _IDLE_CACHE_BYTES // bytes_per_token))
+    return blocks_for(max(_MIN_IDLE_TOKENS, _IDLE_CACHE_BYTES // bytes_per_token))
 
 
-def idle_cpu_states(bytes_per_state: int, idle_block_bytes: int, count: int = 16) -> int:
+def idle_cpu_states(bytes_per_state: int, idle_block_bytes: int) -> int:
     """Checkpoints get as much memory as idle blocks do, and at least enough for four conversations."""
-    return max(count, idle_block_bytes // max(bytes_per_state, 1))
+    return max(_MIN_IDLE_STATES, idle_block_bytes // max(bytes_per_state, 1))
 
 
-def usable_memory(cgroup_root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
+def usable_memory(cgroup_root: Path = cgroups.ROOT, membership: Path = cgroups.MEMBERSHIP) -> int:
     """The lesser of the machine's memory and every limit above us."""
-    limits = [int(psutil.virtual_memory().total)]
-    for line in _read(membership).splitlines():
-        _, controllers, path = line.split(":", 2)
-        group = Path(path.lstrip("/"))
-        for ancestor in (group, *group.parents):
-            for name in ("memory.max", "memory.limit_in_bytes"):
-                if (limit := _read(cgroup_root / controllers / ancestor / name).strip()).isdigit():
-                    limits.append(int(limit))
-    return min(limits)
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:
-        return ""
+    folders = cgroups.folders("memory", cgroup_root, membership)
+    limits = (cgroups.read(folder / name) for folder in folders for name in ("memory.max", "memory.limit_in_bytes"))
+    return min([int(psutil.virtual_memory().total), *(int(limit) for limit in limits if limit.strip().isdigit())])
