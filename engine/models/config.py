@@ -73,11 +73,14 @@ class DecoderConfig(RotaryConfig, frozen=True, kw_only=True):
         """`window` for the layers whose type is `limited` or, without `layer_types`, for all from `first` on."""
         if layer_types is None:
             return [window if index >= first else None for index in range(self.num_hidden_layers)]
+        self.check_layer_types(layer_types, (FULL, limited))
+        return [window if kind == limited else None for kind in layer_types]
+
+    def check_layer_types(self, layer_types: list[str], known: tuple[str, ...]) -> None:
         if len(layer_types) != self.num_hidden_layers:
             raise ValueError("config.json: layer_types does not have num_hidden_layers entries")
-        if unknown := set(layer_types) - {FULL, limited}:
+        if unknown := set(layer_types).difference(known):
             raise ValueError(f"config.json: layers of type {min(unknown)} are not supported")
-        return [window if kind == limited else None for kind in layer_types]
 
 
 def every_nth_full(period: int, num_layers: int) -> list[str]:

@@ -3,10 +3,10 @@
 import math
 from typing import Any, ClassVar, Self
 
-from tailrace.engine.models.config import DecoderConfig
+from tailrace.engine.models.config import FULL, DecoderConfig
 
-ATTENTION, RECURRENT = "full_attention", "linear_attention"
-OLDER_LAYER_TYPES = {"attention": ATTENTION, "mamba": RECURRENT}
+RECURRENT = "linear_attention"
+OLDER_LAYER_TYPES = {"attention": FULL, "mamba": RECURRENT}
 
 
 class HybridConfig(DecoderConfig, frozen=True, kw_only=True):
@@ -14,7 +14,7 @@ class HybridConfig(DecoderConfig, frozen=True, kw_only=True):
 
     layer_types: list[str] | None = None
 
-    known_layer_types: ClassVar[tuple[str, ...]] = (ATTENTION, RECURRENT)
+    known_layer_types: ClassVar[tuple[str, ...]] = (FULL, RECURRENT)
     older_keys: ClassVar[dict[str, str]] = {}  # with today's names. As in transformers, they win over those.
 
     @classmethod
@@ -28,11 +28,8 @@ class HybridConfig(DecoderConfig, frozen=True, kw_only=True):
     def layer_kinds(self) -> list[str]:
         if self.layer_types is None:
             return [self.default_layer_type(index) for index in range(self.num_hidden_layers)]
-        if len(self.layer_types) != self.num_hidden_layers:
-            raise ValueError("config.json: layer_types does not have num_hidden_layers entries")
         kinds = [OLDER_LAYER_TYPES.get(kind, kind) for kind in self.layer_types]
-        if unknown := set(kinds).difference(self.known_layer_types):
-            raise ValueError(f"config.json: layers of type {min(unknown)} are not supported")
+        self.check_layer_types(kinds, self.known_layer_types)
         return kinds
 
 

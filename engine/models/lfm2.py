@@ -7,9 +7,9 @@ from msgspec import field
 
 from tailrace.engine.layers import Attention, GatedMlp, Layer, Loader, RmsNorm, rotary_table
 from tailrace.engine.layers.convolution import ShortConv
-from tailrace.engine.models.config import Positive
+from tailrace.engine.models.config import FULL, Positive
 from tailrace.engine.models.decoder import Decoder
-from tailrace.engine.models.hybrid import ATTENTION, HybridConfig
+from tailrace.engine.models.hybrid import HybridConfig
 
 
 class Config(HybridConfig, frozen=True, kw_only=True):
@@ -28,11 +28,11 @@ class Config(HybridConfig, frozen=True, kw_only=True):
     block_ffn_dim_multiplier: float | None = 1.0
     block_multiple_of: Positive = 256
 
-    known_layer_types: ClassVar[tuple[str, ...]] = (ATTENTION, "conv")
+    known_layer_types: ClassVar[tuple[str, ...]] = (FULL, "conv")
     older_keys: ClassVar[dict[str, str]] = {"tie_embedding": "tie_word_embeddings", "block_ff_dim": "intermediate_size"}
 
     def default_layer_type(self, index: int) -> str:
-        return ATTENTION if self.full_attn_idxs is None or index in self.full_attn_idxs else "conv"
+        return FULL if self.full_attn_idxs is None or index in self.full_attn_idxs else "conv"
 
     @property
     def mlp_width(self) -> int:
@@ -54,7 +54,7 @@ def load(config: Config, loader: Loader) -> Decoder:
 
     def block(index: int, layer: Loader) -> Iterator[Layer]:
         norm = config.norm(layer.at("operator_norm"))
-        if kinds[index] == ATTENTION:
+        if kinds[index] == FULL:
             attention = layer.at("self_attn").renamed(o_proj="out_proj", q_norm="q_layernorm", k_norm="k_layernorm")
             yield Attention(attention, norm, config.heads, rotary, qk_norm=True)
         else:

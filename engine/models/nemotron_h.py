@@ -14,11 +14,11 @@ from tailrace.engine.layers import Attention, Layer, Loader, Mlp, Moe, RmsNorm, 
 from tailrace.engine.layers.latent_moe import LatentMoe
 from tailrace.engine.layers.mamba import Mamba2
 from tailrace.engine.layers.scan import ScanHeads
-from tailrace.engine.models.config import Positive
+from tailrace.engine.models.config import FULL, Positive
 from tailrace.engine.models.decoder import Decoder
-from tailrace.engine.models.hybrid import ATTENTION, RECURRENT, MambaConfig
+from tailrace.engine.models.hybrid import RECURRENT, MambaConfig
 
-PATTERN = {"M": RECURRENT, "E": "moe", "*": ATTENTION, "-": "mlp"}  # the letters of `hybrid_override_pattern`
+PATTERN = {"M": RECURRENT, "E": "moe", "*": FULL, "-": "mlp"}  # the letters of `hybrid_override_pattern`
 
 
 class Config(MambaConfig, frozen=True, kw_only=True):
@@ -79,7 +79,7 @@ def load(config: Config, loader: Loader) -> Decoder:
         if kinds[index] == RECURRENT:
             biases = {"bias": config.use_bias, "conv_bias": config.use_conv_bias}
             yield Mamba2(mixer, norm, config.mamba_heads, norm.eps, config.step_limits, **biases)
-        elif kinds[index] == ATTENTION:
+        elif kinds[index] == FULL:
             yield Attention(mixer, norm, config.heads, rotary=None)
         elif kinds[index] == "mlp":
             yield Mlp(mixer, norm, config.intermediate_size, activation=RELU2, bias=config.mlp_bias)

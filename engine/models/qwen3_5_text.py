@@ -6,9 +6,9 @@ from typing import ClassVar, Literal
 from tailrace.engine.layers import Attention, GatedMlp, Layer, Loader, RmsNorm, rotary_table
 from tailrace.engine.layers.gated_delta import GatedDeltaNet
 from tailrace.engine.layers.scan import ScanHeads
-from tailrace.engine.models.config import Positive
+from tailrace.engine.models.config import FULL, Positive
 from tailrace.engine.models.decoder import Decoder
-from tailrace.engine.models.hybrid import ATTENTION, RECURRENT, HybridConfig
+from tailrace.engine.models.hybrid import RECURRENT, HybridConfig
 from tailrace.engine.models.wrapper import find_decoder
 
 
@@ -40,7 +40,7 @@ class Config(HybridConfig, frozen=True, kw_only=True):
             raise ValueError("attn_output_gate is false, which is not supported in this family")
 
     def default_layer_type(self, index: int) -> str:
-        return RECURRENT if (index + 1) % self.full_attention_interval else ATTENTION
+        return RECURRENT if (index + 1) % self.full_attention_interval else FULL
 
     @property
     def delta_heads(self) -> ScanHeads:
