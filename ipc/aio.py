@@ -22,7 +22,7 @@ class LoopLink(Generic[M]):
     def __init__(
         self, link: Link[M], handle: Callable[[M], object], end_batch: Callable[[], object] = lambda: None
     ) -> None:
-        self._link = link
+        self.link = link
         self._handle = handle
         self._end_batch = end_batch
         self._loop = asyncio.get_running_loop()
@@ -32,24 +32,24 @@ class LoopLink(Generic[M]):
         self._look_again()
 
     def send(self, message: object) -> None:
-        self._link.send(message)
+        self.link.send(message)
         self._look_again()
 
     def close(self) -> None:
         self._loop.remove_reader(self._descriptor)
-        self._link.close()
+        self.link.close()
 
     def _look_again(self) -> None:
-        if not self._is_due and self._link.is_readable():
+        if not self._is_due and self.link.is_readable():
             self._is_due = True
             self._loop.call_soon(self._read, context=Context())  # not in that of whoever happened to send
 
     def _read(self) -> None:
         self._is_due = False
-        if self._link.socket.closed:
+        if self.link.socket.closed:
             return
         try:
-            for message in self._link.receive():
+            for message in self.link.receive():
                 self._handle(message)
             self._end_batch()
         finally:

@@ -19,12 +19,12 @@ class BestOf:
         chosen = []
         for start in range(0, len(self._deltas), self._num_samples):
             samples = self._deltas[start : start + self._num_samples]
-            chosen += sorted(samples, key=_cumulative_logprob, reverse=True)[: self._n]
+            chosen += sorted(samples, key=cumulative_logprob, reverse=True)[: self._n]
         for index, deltas in enumerate(chosen):
             for delta in deltas:
                 delta.index = index
         return [delta for deltas in chosen for delta in deltas]
 
 
-def _cumulative_logprob(deltas: list[Delta]) -> float:
+def cumulative_logprob(deltas: list[Delta]) -> float:
     return sum(scores.logprob for delta in deltas for scores in delta._logprobs or ())

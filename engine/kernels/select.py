@@ -12,7 +12,7 @@ from tailrace.engine.kernels.cpu.levels import choose_level
 from tailrace.engine.kernels.plain import PlainBackend
 from tailrace.ipc.cores import usable_cores
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 NAMES = ("auto", "plain", "cpu", "cuda")
 DTYPES = {"auto": None, "bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
@@ -70,7 +70,7 @@ def _select(
                 raise ValueError(f"{wanted}: {reason}") from None
             if batch_invariant:
                 raise ValueError(f"--batch-invariant needs the cpu kernels: {reason}") from None
-            logger.warning("Running on plain torch instead of the CPU kernels, several times slower: %s", reason)
+            log.warning("Running on plain torch instead of the CPU kernels, several times slower: %s", reason)
     if quantization and (name == "plain" or device.type not in QUANTIZATIONS[quantization]):
         kernels = " or ".join(QUANTIZATIONS[quantization])
         raise ValueError(f"quantization {quantization} needs the {kernels} kernels, not {name} on device {device.type}")

@@ -11,7 +11,7 @@ from tailrace.engine.kernels.experts import ExpertWeights, ReadExpert
 from tailrace.engine.kernels.quantized import QuantizedWeight, Weight, can_fuse
 from tailrace.engine.layers.loader import Loader
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 class UniformExperts:
@@ -22,7 +22,7 @@ class UniformExperts:
         expert = self._read_ordered(first)
         self._has_two_orders = _has_two_orders(expert)
         if self._has_two_orders:
-            logger.warning("Gate and up of %s differ in g_idx, and so take twice their size", loader.module)
+            log.warning("Gate and up of %s differ in g_idx, and so take twice their size", loader.module)
         self._first, self._pattern = first, _pattern(expert)
 
     def __call__(self, number: int) -> ExpertWeights:

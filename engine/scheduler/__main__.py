@@ -125,7 +125,7 @@ class _Monitor:
             f"{(totals.prompt_tokens - before.prompt_tokens) / seconds:.0f} prompt and "
             f"{(totals.generated_tokens - before.generated_tokens) / seconds:.0f} generated tokens/s, "
             f"{status.requests.running} running, {status.requests.waiting} waiting, "
-            f"KV cache {1 - status.kv_blocks.free / status.kv_blocks.total:.0%} used"
+            f"KV cache {status.kv_blocks.usage:.0%} used"
         )
         if num_drafts := totals.drafts - before.drafts:
             line += f", {(totals.accepted_drafts - before.accepted_drafts) / num_drafts:.0%} of drafts accepted"

@@ -21,7 +21,7 @@ class WatchedConnection(Connection):
 
     def __init__(self, address: Address, on_loss: Callable[[str], None]) -> None:
         super().__init__(address)
-        self._watch = self._link._link.watch()
+        self._watch = self._link.link.watch()
         self._address = address
         self._on_loss = on_loss
         # An engine that restarts at once sends heartbeats too, but has never heard of the requests that are open.

@@ -12,7 +12,7 @@ from tailrace.engine.kernels.backend import Backend
 from tailrace.engine.kernels.cuda.self_check import SelfCheck
 from tailrace.engine.kernels.plain import PlainBackend
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 def load_backend(
@@ -24,13 +24,11 @@ def load_backend(
     try:
         backend = _load(device, dtype, is_batch_invariant, to_fp8)
     except Exception as error:  # Triton builds its driver with the system's compiler, which can fail in many ways
-        logger.debug("the CUDA kernels failed", exc_info=True)
+        log.debug("the CUDA kernels failed", exc_info=True)
         reason = str(error).strip() or type(error).__name__
         if required_by:
             raise ValueError(f"cannot use cuda kernels, which {required_by} needs: {reason}") from error
-        logger.warning(
-            "Running on plain torch instead of the CUDA kernels, with no graphs, many times slower: %s", reason
-        )
+        log.warning("Running on plain torch instead of the CUDA kernels, with no graphs, many times slower: %s", reason)
         return PlainBackend(device, dtype)
     backend.checking = SelfCheck(backend, required_by).checking
     return backend

@@ -18,7 +18,7 @@ from tailrace.engine.kernels.backend import Backend, LayerCache
 from tailrace.engine.kernels.caches import FP8
 from tailrace.engine.kernels.plain import PlainBackend
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}  # of a row's length
 # With FP8 weights a kernel may round its activations, and in an FP8 cache a near tie moves an element by a tenth.
@@ -81,7 +81,7 @@ class SelfCheck:
             self._fall_back(name, twin, error)
 
     def _fall_back(self, name: str, twin: Operation, error: Exception) -> None:
-        logger.debug("the kernel %s failed", name, exc_info=True)
+        log.debug("the kernel %s failed", name, exc_info=True)
         problem = f"the CUDA kernel {name} failed its check at start-up"
         reason = str(error).strip() or type(error).__name__
         if self._required_by:
@@ -90,7 +90,7 @@ class SelfCheck:
         waits = not _READ_ON_THE_HOST.isdisjoint(inspect.signature(twin).parameters)
         self._backend.is_capturable &= not waits
         cost = "with no graphs, many times slower" if waits else "more slowly"
-        logger.warning("Plain torch takes over, %s, since %s: %s", cost, problem, reason)
+        log.warning("Plain torch takes over, %s, since %s: %s", cost, problem, reason)
 
 
 def _describe(value: Any) -> Hashable:

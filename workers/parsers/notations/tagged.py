@@ -117,7 +117,7 @@ class _Markups:
         self.openings = Markups(*(Markup(opening, lead=SPACE) for opening in openings))
         self.closing = Markups(Markup(tagged.closing, lead=lead))
         self.ends = Markups(*closings, Markup("", "".join(endings), lead), Markup("", tagged.opening, "\n"))
-        self.bare_end, self.before_next = len(closings), len(closings) + 1
+        self.bare_end = len(closings)  # among `ends`: the call's end with no closing tag. The next argument follows it.
         self.call_end = Markups(*(Markup(ending, lead=SPACE) for ending in endings))
         self.tags = re.compile(
             f"({re.escape(tagged.closing.strip())})|{re.escape(tagged.opening.partition('$key')[0].strip())}"

@@ -10,6 +10,7 @@ from typing import Any
 
 from tailrace.plugins import lmi
 from tailrace.plugins.formatter import Delta, Formatter, Usage
+from tailrace.workers.best_of import cumulative_logprob
 from tailrace.workers.protocols.calling import Calls, Fields, Wrapper, drive, token_by_token
 from tailrace.workers.protocols.lmi.formatters import CONTENT_TYPES, as_lmi_token, encode, extend
 from tailrace.workers.protocols.lmi.json_lines import events_of
@@ -39,7 +40,7 @@ class IteratorFormatter(Formatter):
         if not self._held:
             return None
         output, held = self._output, self._held
-        best, *others = sorted(sorted(held), key=lambda index: -_cumulative_logprob(held[index]))
+        best, *others = sorted(sorted(held), key=lambda index: -cumulative_logprob(held[index]))
         output.sequences = {index: output._new_sequence() for index in sorted(held)}
         output.best_sequence_index, output.other_sequences_indices = best, others
         for index in others:
@@ -125,10 +126,6 @@ class ResponseFormatter(Wrapper):
 
     def _whole(self, written: Any) -> Calls[bytes]:
         return _as_bytes((yield self._function(Fields.parse(written))))
-
-
-def _cumulative_logprob(deltas: list[Delta]) -> float:
-    return sum(scores.logprob for delta in deltas for scores in delta._logprobs or ())
 
 
 def _as_bytes(result: object) -> bytes:

@@ -8,6 +8,8 @@ from typing import Any, ClassVar
 
 import msgspec
 
+from tailrace.ipc.api_errors import OPENAI_ERRORS
+from tailrace.ipc.client import Error
 from tailrace.plugins.formatter import Delta, Formatter, Token, Usage
 from tailrace.workers.preparing import in_slices
 
@@ -106,9 +108,8 @@ class OpenAIFormatter(Formatter):
         return encode(self._envelope() | {"choices": choices} | closing | self.whole_fields(gathered[0]))
 
     def error(self, status: int, message: str) -> bytes:
-        kind = "invalid_request_error" if status < 500 else "server_error"
-        error = {"message": message, "type": kind, "param": None, "code": status}
-        return b"data: " + encode({"error": error}) + b"\n\n"  # and no [DONE], which would mean success
+        body = OPENAI_ERRORS.body(Error(status, message))
+        return b"data: %b\n\n" % body  # and no [DONE], which would mean success
 
     def frame(self, **fields: Any) -> bytes:
         if self.options.continuous_usage and "usage" not in fields:
