@@ -40,6 +40,8 @@ _DTYPES = {
 
 @dataclass(frozen=True, slots=True)
 class StoredTensor:
+    """One entry of a file's header."""
+
     name: str
     dtype: str
     shape: tuple[int, ...]

@@ -30,6 +30,8 @@ class UndecodableError(ValueError):
 
 
 class Decoder(Generic[M]):
+    """Reads frames as one of the union `messages`. Any other bytes raise `UndecodableError`."""
+
     def __init__(self, messages: Any) -> None:
         self._decode = msgspec.msgpack.Decoder(messages, dec_hook=_as_token_ids).decode
 

@@ -68,6 +68,8 @@ class RepeatLimit(logging.Filter):
 
 
 class TextFormatter(logging.Formatter):
+    """`--log-format text`. `name` is the process's."""
+
     def __init__(self, name: str) -> None:
         super().__init__(f"%(asctime)s %(levelname)s {name}: %(message)s", "%Y-%m-%d %H:%M:%S")
 
@@ -82,6 +84,8 @@ def _quoted(value: object) -> object:
 
 
 class JsonFormatter(logging.Formatter):
+    """`--log-format json`: one object a line."""
+
     def __init__(self, name: str) -> None:
         super().__init__()
         self._name = name

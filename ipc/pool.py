@@ -33,7 +33,7 @@ class Trial(Struct, frozen=True, array_like=True):
     """The request may have killed its last worker, so at first its plugins run while no other request's do."""
 
     patience_seconds: float  # how long all the suspects together may take to come as far as before
-    linger_seconds: float  # how long it keeps it after it has come as far as before
+    linger_seconds: float  # how long its turn lasts after it has come as far as before
 
 
 class Placement(Struct, frozen=True, array_like=True):

@@ -24,6 +24,8 @@ class DenseStage(Struct, frozen=True):
 
 
 class Pooling(Struct, frozen=True, kw_only=True):
+    """What the launcher has read of such a model's files and the operator's settings."""
+
     task: Literal["embed", "score"]
     is_encoder: bool  # every token attends to the whole prompt
     modes: tuple[PoolingMode, ...]

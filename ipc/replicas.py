@@ -25,7 +25,7 @@ class ReplicaState(_Message):
 
 
 class Ledger(_Message):
-    """Router -> scheduler: the logs admitted and ended since the last one. Only this frees a log."""
+    """Router -> scheduler: the ids of the logs admitted and ended since the last such message. Only this frees one."""
 
     admitted: list[int] = []
     released: list[int] = []

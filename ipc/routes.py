@@ -14,7 +14,7 @@ class Route:
     method: Literal["GET", "POST"] | None  # None: it is not served over HTTP
     handler: str  # "module:function" under workers/protocols/. A worker imports it when it is first asked for.
     errors: ErrorShape = OPENAI_ERRORS
-    # Those that reach the handler:
+    # The HTTP headers that reach the handler:
     headers: tuple[str, ...] = ("content-type", "x-request-id", *priority.HEADERS, *_ADAPTER_HEADERS)
     task: Literal["generate", "embed", "score"] | None = "generate"  # what the model must be for; None: anything
 

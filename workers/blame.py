@@ -1,5 +1,7 @@
 """Keeps the worker's blame note true while requests' plugins run in turns, in subtasks, in callbacks and in threads.
 
+The note (`ipc.blame`) says whose code is running, so that the router can tell which request killed a worker.
+
 A plugin is called with its request as the `Owner` in a context variable. asyncio copies that into every task and
 callback that the plugin starts, where `BlamingLoop` reads it, and `trace_threads` carries it into threads.
 """

@@ -27,7 +27,10 @@ _THREADS_PER_SIZE = 4
 
 
 class Place(IntEnum):
-    """The values are the items of the blame note."""
+    """Where a handler runs: on the loop, on a thread that gives way at `pause`, or on one that cannot.
+
+    The values are indices into the blame note.
+    """
 
     LOOP = 0
     SLICED = 1

@@ -45,7 +45,8 @@ class Shared:
 class Response:
     """One open request: it takes the events of its log, and puts its chunks and its end in the outbox.
 
-    It has an `owner` if it runs a plugin.
+    It has an `owner` if it runs a plugin. The `Transcript` decides what is written; this decides when. It "has a lane"
+    if `one_pass` may take its ordinary tokens.
     """
 
     def __init__(
@@ -65,7 +66,7 @@ class Response:
         self._shared = shared
         self._outbox = shared.outbox
         self._cover = partial(account.cover_output, bytes_per_token=cost.per_token)
-        self._num_covered = self._num_tokens_left = 0  # of output: those that the budget has room for, and the rest
+        self._num_covered = self._num_tokens_left = 0  # output tokens that the budget has room for, and those left
         self._transcript = Transcript(
             job, call, shared.context, submission.stop_choice, cost, shared.preparer, self._id
         )

@@ -22,6 +22,8 @@ _QUIET_SECONDS = 1.0  # how long the first suspect waits for the calls that othe
 
 @dataclass
 class _Case:
+    """A suspect that waits for its turn, or has it."""
+
     owner: Owner
     trial: Trial
     has_caught_up: bool = False
@@ -53,7 +55,7 @@ class Trials:
             if not self.are_on:
                 self.are_on = True
                 self._are_over.clear()
-                self._task = asyncio.create_task(self._hold(), context=Context())
+                self._task = asyncio.create_task(self._take_turns(), context=Context())
 
     def dismiss(self, owner: Owner) -> None:
         owner.ended_at = time.monotonic()
@@ -71,7 +73,7 @@ class Trials:
         while self.are_on:
             await self._are_over.wait()
 
-    async def _hold(self) -> None:
+    async def _take_turns(self) -> None:
         """Each suspect may use half of the patience that is left, so the others' wait is bounded however many hang."""
         await _wait_until(lambda: not any(map(_is_busy, self._owners)), _QUIET_SECONDS)
         used = 0.0

@@ -51,6 +51,8 @@ class _Semaphore:
 
 
 class SharedMemoryGroup(RankGroup):
+    """The ranks exchange tensors through slots in one mapped file, and signal each other with semaphores in it."""
+
     def __init__(self, path: Path, rank: int, size: int, barrier: Callable[[], object], timeout: float) -> None:
         self.rank, self.size, self._timeout = rank, size, timeout
         self._num_tries = _TRIES_BEFORE_SLEEP if size <= usable_cores() else 1  # or the awaited rank needs this core

@@ -24,6 +24,8 @@ _NOT_FINITE = "the model's result for this input is not finite; if its activatio
 
 @dataclass(frozen=True, slots=True)
 class PoolerOutput:
+    """The vectors of the rows whose prompts a step has completed."""
+
     rows: list[int]
     vectors: Tensor  # float32 [rows, width]: the host's copy, which may be read once the step's fence is passed
     classifier: Classifier | None

@@ -77,7 +77,10 @@ class ScanHeads:
 
 
 class ScanLayer(Layer):
-    """`conv_starts` says at which of the stored convolution's channels the queries, keys and values begin."""
+    """The base of the layers with a recurrent state. A subclass sets `_input`, and computes the scan in `_mix`.
+
+    `conv_starts` says at which of the stored convolution's channels the queries, keys and values begin.
+    """
 
     _input: Linear
 

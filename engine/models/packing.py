@@ -15,6 +15,8 @@ Readers = Mapping[str, Callable[[], Weight]]  # of the matrices that are stored 
 
 
 class PackedLinear(nn.Module):
+    """Takes the place of an `nn.Linear`, and multiplies on the back end."""
+
     def __init__(self, backend: Backend, multiply: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
         self._multiply = multiply

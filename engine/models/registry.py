@@ -1,4 +1,8 @@
-"""The native families. Each is a module of this package with a `Config` and a `load(config, loader)`."""
+"""The native families. Each is a module of this package with a `Config` and a `load(config, loader)`.
+
+A model that wraps its decoder with a vision tower, as `qwen3_5` does, is listed in `ipc/wrappers.py`, which gives the
+decoder's `model_type`.
+"""
 
 import importlib
 from typing import Any, NamedTuple
@@ -8,6 +12,8 @@ from tailrace.engine.models.model import Model
 
 
 class Family(NamedTuple):
+    """Where a `model_type` has its code."""
+
     module: str  # imported only when it is used, since one with a vision tower needs transformers, which takes seconds
     architecture: str | None  # the class that config.json must name, if it names one; None accepts any
 

@@ -19,6 +19,8 @@ A_BYTE_EACH = ("float-quantized", "int-quantized", "naive-quantized")
 
 
 class Numbers(msgspec.Struct):
+    """How a group's weights are quantized: `QuantizationArgs`, in the format's own library."""
+
     num_bits: Bits = 8
     type: Literal["int", "float"] = "int"
     symmetric: bool = True

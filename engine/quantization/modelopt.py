@@ -22,6 +22,8 @@ SCHEMES: dict[str, Scheme] = {  # by `quant_algo`
 
 
 class Recipe(msgspec.Struct):
+    """The algorithm that config.json names, for the model or for one module."""
+
     quant_algo: str | None = None  # None if only the KV cache is quantized
 
     @property

@@ -12,6 +12,8 @@ _NAMING_HEADERS = (b"x-request-id", b"traceparent", b"tracestate")
 
 @dataclass(frozen=True)
 class Answers:
+    """Reports a gateway's own refusals, and its answers to the operator, to the router."""
+
     to_router: Callable[[Answered], object]
     key: bytes  # the operator's, without which any ZeroMQ client could write lines into the log
 

@@ -32,7 +32,7 @@ class Stream:
         self._unread = bytearray()
         self._num_last_read = 0  # bytes, which the reader holds until it reads again
         self._new_future = asyncio.get_running_loop().create_future
-        self._news: asyncio.Future[None] | None = None
+        self._news: asyncio.Future[None] | None = None  # set while the reader waits and has not been woken
         self._is_awaited = False
         self._id = connection.request(route, body, self, headers)
 

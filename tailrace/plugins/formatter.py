@@ -121,7 +121,7 @@ class Formatter:
     content_type: str = "text/plain; charset=utf-8"  # read after `start`
     needs_logprobs: ClassVar[bool] = False  # compute each token's logprob even if the request does not ask
     request: RequestInfo  # set before `start`
-    # For the budget:
+    # Our own formatters set these, so that a request's memory is not overestimated or underestimated:
     _forgets_deltas = False  # in a stream it keeps nothing of a delta that it has written
     _repeats_prompt = False  # it writes the prompt for each choice
 

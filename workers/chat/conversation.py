@@ -45,6 +45,8 @@ class ImageUrl(Struct):
 
 
 class ContentPart(Struct):
+    """One entry of a message's `content` list: text, an image or reasoning, by its `type`."""
+
     type: str
     text: str | None = None
     refusal: str | None = None
@@ -79,6 +81,8 @@ def text_part(text: str) -> ContentPart:
 
 
 class Message(Struct):
+    """One message of a chat, in OpenAI's form."""
+
     role: Annotated[str, Meta(min_length=1)]
     content: str | list[ContentPart | str] | None = None
     name: str | None = None

@@ -16,6 +16,8 @@ _NOT_LABELS = re.compile("|".join([*WORDS, r"\\u[0-9a-f]{4}", r"\\.", "null", "n
 
 
 class Reading:
+    """The response as text, and each string field of any JSON records in it, joined over the records."""
+
     def __init__(self, chunks: list[bytes]) -> None:
         self.chunks = [chunk.decode(errors="replace") for chunk in chunks]
         self.text = "".join(self.chunks)

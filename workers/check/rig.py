@@ -38,6 +38,8 @@ class Script(NamedTuple):
 
 
 class Rig(logging.Handler):
+    """Plays logs to a `Worker`. It is a logging handler so as to catch the errors that the worker logs."""
+
     def __init__(self, context: Context) -> None:
         super().__init__(logging.ERROR)
         self.context = context

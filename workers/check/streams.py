@@ -26,6 +26,8 @@ _NUM_RANDOM_SPLITS = 4
 
 @dataclass(frozen=True)
 class Stream:
+    """One output to try a plugin on, and how it ends."""
+
     about: str
     text: str  # `{0}` is the first word, and so on
     finish: Finish = Finish.EOS

@@ -9,6 +9,8 @@ Filters = Sequence[type[OutputFilter]]
 
 
 class Rewriter(Protocol):
+    """What a `FilterChain` and a `JsonText` both do: take text in pieces, and release it filtered."""
+
     def feed(self, text: str) -> str: ...
 
     def finish(self) -> str: ...

@@ -35,6 +35,8 @@ _starts = cache(_Starts)
 
 
 class CallReader(JsonCallReader):
+    """Reads the calls of a dialect that `Syntax` can spell. Each syntax's `Notation` reads the arguments."""
+
     kind = "tool"
 
     def __init__(self, syntaxes: tuple[Syntax, ...], markers: tuple[str, ...]) -> None:

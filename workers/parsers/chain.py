@@ -36,7 +36,7 @@ class ParserChain:
         self._parsers = [parser() for parser in parsing.parsers]
         for parser in self._parsers:
             parser.start(parsing.prompt, parsing.tools)
-        self._passing: Passing | None = None
+        self._passing: Passing | None = None  # which text can be sorted without feeding it to a parser
         self._only: Reader | None = None  # set once one reader of ours is all that is left
 
     def parse(self, delta: Delta) -> None:

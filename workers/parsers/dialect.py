@@ -19,7 +19,7 @@ def plain_call_id(digits: str, index: int, name: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Dialect:
-    """A row of the table in `dialects`."""
+    """A row of `dialects/table.py`. It has `calls`, a `thought` or both, and `new_readers` makes its parsers."""
 
     names: tuple[str, ...]  # for --tool-call-parser or --reasoning-parser: those of vLLM, SGLang and FastDeploy
     calls: tuple[Syntax, ...] = ()  # all are read; the one that the chat template writes is forced, or else the first

@@ -23,6 +23,8 @@ _RECIPIENT = re.compile(r"\bto=(functions\.)?([^\s<]+)")
 
 
 class HarmonyReader(Reader):
+    """Gives reasoning, content and calls, so it serves as both of a job's parsers."""
+
     kind = "tool"
     markers = (*_ENDS, *_HEADER_STARTS, _MESSAGE, "<|constrain|>")
 

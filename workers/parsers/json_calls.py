@@ -13,6 +13,8 @@ _USUAL_KEYS = ("name", *_ARGUMENT_KEYS, "type", "id", "function")
 
 
 class JsonCallReader(Reader):
+    """The part of `CallReader` for a call that is one JSON object, name and all."""
+
     def read_objects(self, known_names: Container[str] | None) -> Reading[bool]:
         """True if a call opened. With `known_names` no tag has announced a call, so other JSON is just an answer."""
         yield from self.span()

@@ -13,9 +13,9 @@ from tailrace.workers.parsers.markup import Markups
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]  # yields to wait for more text
-Kind = Callable[[str], Part]
+Kind = Callable[[str], Part]  # `Content`, `Reasoning` or `ToolArguments`
 Passing = tuple[Kind, frozenset[str]]  # text with none of these characters would just come back as this kind
-Found = tuple[int, re.Match[str]]  # which of some `Markups`, and its fields
+Found = tuple[int, re.Match[str]]  # the index of the option of a `Markups` that was found, and its fields
 
 ALL_IS_CONTENT: Passing = Content, frozenset()
 _SPACES = re.compile(r"\s*")

@@ -14,7 +14,7 @@ _LINE_BREAKS = re.compile(r"\n*")  # after either tag they are layout, which the
 
 @dataclass(frozen=True)
 class Thought:
-    """The ranks leave what is between the tags free of any grammar."""
+    """The tags around a dialect's reasoning. The ranks get them as `Thinking`, and apply no grammar between them."""
 
     opening: str
     closing: str

@@ -25,6 +25,8 @@ class ArgumentFilter(Protocol):
 
 @dataclass(slots=True)
 class Block:
+    """A run of reasoning or text, or one tool call."""
+
     index: int
     kind: Kind
     call_id: str = ""

@@ -19,6 +19,8 @@ class Phase(Enum):
 
 @dataclass(eq=False)
 class Replica:
+    """Its scheduler's phase and address, and the news of requests that waits to go there."""
+
     index: int
     send: Callable[[bytes, object], object]
     phase: Phase = Phase.ABSENT

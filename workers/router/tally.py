@@ -13,6 +13,8 @@ S = TypeVar("S", bound=Struct)
 
 
 class Tally:
+    """Each replica's latest status, with the counters of its dead schedulers added in."""
+
     def __init__(self, num_replicas: int) -> None:
         self._earlier = [SchedulerStatus() for _ in range(num_replicas)]  # the counters of each one's dead schedulers
         self._latest = self._earlier[:]

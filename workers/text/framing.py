@@ -21,6 +21,8 @@ class Frame(NamedTuple):
 
 
 class PairFrame(NamedTuple):
+    """The ids before, between and after two texts."""
+
     opening: TokenIds
     middle: TokenIds
     closing: TokenIds

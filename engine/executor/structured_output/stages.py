@@ -19,6 +19,8 @@ from tailrace.ipc.generation import Thinking
 
 
 class Stage(ABC):
+    """One part of an output. It restricts the next token, and says which stage that token leads to."""
+
     @abstractmethod
     def restrict(self, edits: LogitsEdits, draw: int) -> None: ...
 
@@ -52,6 +54,8 @@ class Terms:
 
 
 class Free(Stage):
+    """Any token may follow."""
+
     def restrict(self, edits: LogitsEdits, draw: int) -> None:
         pass
 
@@ -61,6 +65,8 @@ class Free(Stage):
 
 @dataclass(slots=True)
 class Failed(Stage):
+    """The output cannot go on, and its request fails with `message`."""
+
     message: str
 
     def restrict(self, edits: LogitsEdits, draw: int) -> None:
@@ -72,6 +78,8 @@ class Failed(Stage):
 
 @dataclass(slots=True)
 class Answer(Stage):
+    """The part that the grammar governs."""
+
     vocabulary: Vocabulary
     matcher: LLMatcher
 
@@ -132,6 +140,8 @@ class Undecided(Stage):
 
 
 class Thought(Stage):
+    """The reasoning, which is free until its closing tag. Once its budget is spent, that tag is forced."""
+
     def __init__(self, terms: Terms, thinking: Thinking) -> None:
         self._terms = terms
         self._closing = thinking.closing.encode()

@@ -13,6 +13,8 @@ from tailrace.ipc.model import ModelInfo
 
 
 class Vocabulary:
+    """Built once for a model, and shared by all of its grammars."""
+
     def __init__(self, model: ModelInfo, trust_remote_code: bool = False) -> None:
         self.size, self.eos_token_ids = model.vocab_size, model.eos_token_ids
         self._mask_bytes = -(-self.size // 8)

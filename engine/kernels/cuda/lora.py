@@ -29,6 +29,8 @@ _MAX_LANES, _MAX_DECODE_TOKENS = 8, 256
 
 @dataclass
 class CudaLora(PlainLora):
+    """The Triton twin of `PlainLora`."""
+
     gpu: Gpu
 
     def add_lora(self, product: Tensor, x: Tensor, stack: LoraStack, token_slots: Tensor) -> Tensor:

@@ -26,6 +26,8 @@ from tailrace.engine.kernels.quantized import Weight4
 
 
 class Tile(NamedTuple):
+    """The shape of the block that one Triton program computes, and its launch options."""
+
     outputs: int
     tokens: int
     inputs: int

@@ -23,6 +23,8 @@ BATCH_FIELDS = ["starts", "sources", "targets"]  # slices of a buffer, whose ali
 
 
 class CudaRecurrent(RecurrentKernels):
+    """The Triton twin of `PlainRecurrent`."""
+
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
 

@@ -47,6 +47,8 @@ def handled_by(handler: Callable[..., Tensor]) -> Iterator[None]:
 
 @dataclass
 class Survey:
+    """Stands for attention in a trial pass, to learn each layer's spec and refuse what we cannot compute."""
+
     specs: list[AttentionSpec] = field(default_factory=list)
 
     def __call__(self, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: object, **options: Any) -> Tensor:
@@ -70,6 +72,8 @@ class Survey:
 
 @dataclass
 class Step:
+    """Stands for attention in one real pass. Each call is the next layer's."""
+
     backend: Backend
     batch: PagedBatch
     layers: Iterator[tuple[AttentionSpec, LayerCache]]

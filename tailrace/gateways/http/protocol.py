@@ -11,6 +11,8 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 
 class DecliningUpgrades(HttpToolsProtocol):
+    """Parses a request with an Upgrade header a second time, without that header."""
+
     def __init__(self, *arguments: Any, **named: Any) -> None:
         super().__init__(*arguments, **named)
         self.parser = _Parser(self)  # type: ignore[assignment]

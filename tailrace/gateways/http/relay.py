@@ -20,7 +20,7 @@ class Relay:
         self._event_streams: set[DirectStream] = set()
 
     async def keep_alive(self) -> None:
-        """Wakes paused event streams, so that proxies and clients see that they are not dead."""
+        """Wakes quiet event streams to write a comment, so that proxies and clients see that they are not dead."""
         while True:
             await asyncio.sleep(_TICK_SECONDS)
             self.tick()

@@ -20,6 +20,8 @@ _BETWEEN_STRINGS: Passing = ToolArguments, frozenset('"{}[]<')
 
 
 class Notation(ABC):
+    """How a dialect writes a call's arguments. It reads them into JSON, writes them, and gives their grammar."""
+
     @property
     @abstractmethod
     def beginnings(self) -> tuple[str, ...]:

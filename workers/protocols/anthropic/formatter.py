@@ -22,6 +22,8 @@ _DELTA_FIELDS = {
 
 
 class MessagesFormatter(BlockFormatter):
+    """Writes each block as a content block of Anthropic's: `thinking`, `text` or `tool_use`."""
+
     name = "anthropic-messages"
 
     def __init__(self, max_tokens: int | None) -> None:

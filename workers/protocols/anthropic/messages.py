@@ -49,6 +49,8 @@ class _OutputConfig(Struct):
 
 
 class MessagesRequest(SamplingFields, kw_only=True):
+    """The body of both routes."""
+
     messages: list[Turn]
     system: str | list[Block] | None = None
     stop_sequences: list[str] | None = None

@@ -14,7 +14,12 @@ class NativeFormatter(Formatter):
     content_type = "application/msgpack"
 
     def __init__(self, interval: float = 1, has_logprobs: bool = False) -> None:
-        """A choice's deltas are joined until they hold `interval` tokens or the choice ends."""
+        """A choice's deltas are joined until they hold `interval` tokens or the choice ends.
+
+        This is not `StreamInterval`, which passes the first token on at once and caps the interval. Clients of
+        `generate` are promised at least so many tokens in every record but the last, and all in one if `interval` is
+        infinite.
+        """
         self.interval = interval
         self.has_logprobs = has_logprobs
         self._forgets_deltas = interval < math.inf

@@ -11,6 +11,8 @@ _PLACE = "\0"
 
 
 class ChatFormatter(OpenAIFormatter):
+    """Writes a choice as a `message`, or in a stream as a `delta`."""
+
     name = "openai-chat"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"

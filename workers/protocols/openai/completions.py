@@ -13,6 +13,8 @@ _DEFAULT_MAX_TOKENS = 16  # OpenAI's; an explicit null asks for the rest of the 
 
 
 class CompletionRequest(SharedFields, kw_only=True):
+    """The body, with the fields that chat lacks or reads otherwise."""
+
     prompt: str | list[Any] | None = None
     max_tokens: int | None = _DEFAULT_MAX_TOKENS
     logprobs: int | bool | None = None  # a switch from clients that share their options with chat

@@ -12,6 +12,8 @@ _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
 
 class CompletionFormatter(OpenAIFormatter):
+    """Writes a choice as `text`, after any echo, with its logprobs in OpenAI's four columns."""
+
     name = "openai-completion"
     whole_object = chunk_object = "text_completion"
     text_choice = b'{"index":%d,"text":TEXT,"logprobs":null,"finish_reason":null}'

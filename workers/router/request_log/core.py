@@ -25,6 +25,8 @@ _MAX_CHARACTERS = 256  # of what a client chooses: its route and its own id
 
 
 class Tracer(Protocol):
+    """Makes a span of each finished request."""
+
     def trace(self, record: RequestRecord, headers: Mapping[str, str], age_seconds: float) -> str:
         """Of a request that arrived so long ago. Returns the id of the trace."""
 

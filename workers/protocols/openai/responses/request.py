@@ -45,6 +45,8 @@ class _Text(Struct):
 
 
 class ResponsesRequest(SamplingFields, kw_only=True):
+    """The body of both routes."""
+
     input: str | list[Item]
     instructions: str | None = None
     max_output_tokens: int | None = None
