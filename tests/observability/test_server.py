@@ -66,6 +66,10 @@ def test_each_request_has_one_line_and_one_span_however_it_came_and_ended(collec
         with socket.create_connection(("127.0.0.1", server.port)) as link:
             link.sendall(b"nonsense\r\n\r\n")
             link.recv(1)
+        for name, rest in (b"half", b"9\r\n{"), (b"garbled", b"nonsense\r\n"):
+            with socket.create_connection(("127.0.0.1", server.port)) as link:
+                head = b"Authorization: Bearer k\r\nTransfer-Encoding: chunked\r\nX-Request-Id: " + name
+                link.sendall(b"POST /v1/completions HTTP/1.1\r\n%b\r\n\r\n%b" % (head, rest))
         endless = ask | {"max_tokens": 8000, "stream": True}
         with server.open("/v1/completions", endless, KEY | {"x-request-id": "left"}) as response:
             response.readline()
@@ -81,6 +85,8 @@ def test_each_request_has_one_line_and_one_span_however_it_came_and_ended(collec
         ("", "", 400),
         ("/pause", "operator", 403),
         ("/v1/completions", "cut", 503),
+        ("/v1/completions", "garbled", 400),
+        ("/v1/completions", "half", 499),
         ("/v1/completions", "http", 200),
         ("/v1/completions", "left", 499),
         ("/v1/completions", "no key", 401),

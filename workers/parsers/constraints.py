@@ -96,9 +96,9 @@ def _call(syntax: Syntax, tool: Json, rules: Rules) -> Format:
         raise ValueError(f"this model's tool calls cannot name {name[:100]!r}: use letters, digits, '_' and '-'")
     arguments = syntax.notation.grammar(schema, rules, syntax.endings)
     if unenforced := ", ".join(sorted(rules.unenforced)):
-        problem = f"in this model's tool calls, {unenforced} cannot be enforced for the tool {name[:100]!r}"
+        problem = f"in this model's tool calls, {unenforced} cannot be enforced"
         if _is_strict(tool):
-            raise ValueError(f"{problem}, which is strict")
+            raise ValueError(f"{problem} for the tool {name[:100]!r}, which is strict")
         log.warning("%s", problem)
         rules.unenforced.clear()
     spelled = _encode(name)[1:-1] if syntax.is_object else name

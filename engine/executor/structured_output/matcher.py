@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from typing import Any
 
 import msgspec
@@ -17,6 +18,7 @@ log = logging.getLogger(__name__)
 MAX_GRAMMAR_BYTES = 256 * 2**10
 _MAX_MESSAGE = 400
 _NAMES = {"json_schema": "JSON schema", "choice": "list of choices", "structural_tag": "structural tag"}
+_QUOTATION = re.compile(" /.*", re.DOTALL)  # a note's patterns are text of the request's, which the log never has
 # The layout of `json.dumps`. Where whitespace is free, a small model may write it until its tokens run out.
 _JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -34,7 +36,8 @@ def compile_grammar(grammar: Grammar, vocabulary: Vocabulary) -> LLMatcher:
     if matcher.is_error():
         raise ValueError(f"the {name} cannot be used: {shorten(matcher.get_error())}")
     if unenforced:
-        log.warning("a JSON schema is enforced except for %.1000a", "; ".join(unenforced))
+        keywords = dict.fromkeys(_QUOTATION.sub("", note) for note in unenforced)
+        log.warning("a JSON schema is enforced except for %.1000a", "; ".join(keywords))
     return matcher
 
 

@@ -25,6 +25,7 @@ from tailrace.ipc.routes import ROUTES
 from tailrace.ipc.settings import Settings
 
 _HTTP_ROUTES = {name: route for name, route in ROUTES.items() if route.method is not None}
+_HUNG_UP = Error(499, "the client hung up before its body had arrived")
 
 
 class App:
@@ -92,7 +93,7 @@ class App:
 
     async def _answer_operator(self, operator: Operator, scope: Message, receive: Receive, send: Send) -> None:
         with closing(Holding(self._transit, _peer(scope).transport.abort)) as holding:
-            body = await _read_body(receive, MAX_BODY_BYTES, holding)
+            body = await _read_body(scope, receive, MAX_BODY_BYTES, holding)
         began = time.monotonic()
         answer = body if isinstance(body, Error) else await answer_operator(scope, bytes(body), operator)
         error = answer if isinstance(answer, Error) else None
@@ -119,7 +120,7 @@ class App:
             error = _too_large(limit)
         else:
             with closing(Holding(self._transit, _peer(scope).transport.abort)) as holding:
-                body = await _read_body(receive, limit, holding)
+                body = await _read_body(scope, receive, limit, holding)
                 if not isinstance(body, Error):
                     sent, unread = body if method == "POST" else {}, self._settings.max_unread_bytes
                     stream = DirectStream(_peer(scope), self._connection, name, sent, passed, unread, holding)
@@ -147,12 +148,13 @@ def _too_large(limit: int) -> Error:
     return Error(413, f"the body is larger than {limit} bytes")
 
 
-async def _read_body(receive: Receive, limit: int, holding: Holding) -> bytearray | Error:
+async def _read_body(scope: Message, receive: Receive, limit: int, holding: Holding) -> bytearray | Error:
     body = bytearray()
     while True:
         message = await receive()
         if message["type"] == "http.disconnect":
-            raise ConnectionError("the client hung up")
+            refusal: Error = scope["extensions"].get("refusal", _HUNG_UP)  # which the connection has answered with
+            return refusal
         body += message["body"]
         if len(body) > limit:
             return _too_large(limit)

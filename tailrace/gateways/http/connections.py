@@ -186,7 +186,10 @@ class GuardedConnection(DecliningUpgrades):
                 b"HTTP/1.1 %d %b\r\ncontent-type: application/json\r\ncontent-length: %d\r\nconnection: close\r\n\r\n"
             )
             self.transport.write(head % (error.status, phrase, len(body)) + body)
-            self._connections.answers.report("", {}, error)
+            if self._if_late is _BODY_TOO_SLOW:  # the app has this request, and reports it under its route and id
+                self.cycle.scope["extensions"]["refusal"] = error  # type: ignore[assignment]
+            else:
+                self._connections.answers.report("", {}, error)
         self._abandon_requests()
         self.transport.close()
 

@@ -113,4 +113,7 @@ def test_the_rank_logs_what_it_does_not_enforce_or_refuses_it(caplog):
     engine, text = Engine(tiny_model()), json.dumps(SET)
     assert engine.generate("Hi", grammar=Grammar("json_schema", text), max_tokens=2).text.startswith("[")
     assert "uniqueItems" in caplog.text
+    secretive = json.dumps({"type": "string", "pattern": "^(?!secret)a$"})
+    engine.generate("Hi", grammar=Grammar("json_schema", secretive), max_tokens=2)
+    assert "look-around in the pattern" in caplog.text and "secret" not in caplog.text
     assert "uniqueItems" in engine.generate("Hi", grammar=Grammar("json_schema", text, (text,))).error

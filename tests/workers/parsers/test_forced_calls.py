@@ -195,7 +195,7 @@ def test_what_a_dialect_cannot_force_is_refused_by_name(function, cause):
         constrain(Sampling(), None, "", calls=Calls(named("glm47").calls[0], [{"function": function}], True, True))
 
 
-def test_a_keyword_that_llguidance_lacks_is_refused_only_for_a_strict_tool():
+def test_a_keyword_that_llguidance_lacks_is_refused_only_for_a_strict_tool(caplog):
     def held(**more):
         parameters = {"properties": {"beds": {"type": "array", "items": TEXT, "uniqueItems": True}}}
         calls = Calls(
@@ -206,6 +206,12 @@ def test_a_keyword_that_llguidance_lacks_is_refused_only_for_a_strict_tool():
     assert held().allows(named("glm47").calls[0].write([("a", {"beds": ["b"]})]))
     with pytest.raises(ValueError, match=r"strict.*uniqueItems"):
         held(strict=True)
+    with pytest.raises(ValueError, match="for the tool 'secret', which is strict"):
+        held(
+            name="secret", parameters=(unenforceable := {"properties": {"b": TEXT | {"pattern": "(?=a)"}}}), strict=True
+        )
+    held(name="secret", parameters=unenforceable)
+    assert "pattern cannot be enforced" in caplog.text and "secret" not in caplog.text
 
 
 def tag(begin, end, **content):
