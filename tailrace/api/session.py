@@ -28,6 +28,7 @@ from tailrace.ipc.client import Error
 from tailrace.ipc.codec import encode
 from tailrace.ipc.commands import OperatorCommand, Pause, Result, Sleep
 from tailrace.ipc.control import Address
+from tailrace.ipc.status import Status
 
 T = TypeVar("T")
 _RETRY_SECONDS = 0.25
@@ -124,6 +125,12 @@ class Session:
             self._wait_for(self._connection.health)
         except ConnectionError:
             raise EngineError(self._connection.silence()) from None
+
+    def status(self) -> Status:
+        try:
+            return self._wait_for(self._connection.status)
+        except ConnectionError as error:
+            raise EngineError(str(error)) from None
 
     def operate(self, key: bytes, command: OperatorCommand) -> Result:
         """Waits for as long as the command takes. After a Ctrl-C, the engine still carries it out."""

@@ -2,6 +2,7 @@
 
 import time
 import urllib.request
+from collections.abc import Callable
 
 import msgspec
 from rich.console import Console, Group, RenderableType
@@ -10,25 +11,26 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from tailrace.errors import EngineError
 from tailrace.ipc.status import Status
 
 _BUSY_SHARE = 0.8
 
 
-def watch(url: str, api_key: str | None, interval: float, once: bool) -> None:
+def watch(url: str, fetch: Callable[[], Status], interval: float, once: bool) -> None:
     console = Console()
-    before, then = _fetch(url, api_key), time.monotonic()
+    before, then = fetch(), time.monotonic()
     if once or not console.is_terminal:
         time.sleep(interval)
-        console.print(view(url, before, _fetch(url, api_key), time.monotonic() - then))
+        console.print(view(url, before, fetch(), time.monotonic() - then))
         return
     with Live(view(url, before, before, interval), console=console, auto_refresh=False, screen=True) as live:
         while True:
             live.refresh()
             time.sleep(interval)
             try:
-                status, now = _fetch(url, api_key), time.monotonic()
-            except ValueError as error:
+                status, now = fetch(), time.monotonic()
+            except (ValueError, EngineError) as error:
                 live.update(Text(f"{error}; trying again", "red"))
             else:
                 live.update(view(url, before, status, now - then))
@@ -88,7 +90,7 @@ def _workers(before: Status, status: Status, seconds: float) -> list[RenderableT
     return [table]
 
 
-def _fetch(url: str, api_key: str | None) -> Status:
+def fetch_over_http(url: str, api_key: str | None) -> Status:
     try:
         headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         with urllib.request.urlopen(urllib.request.Request(f"{url}/status", headers=headers), timeout=5) as response:

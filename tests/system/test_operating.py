@@ -59,7 +59,8 @@ def test_traffic_is_recorded_step_for_step(server, recording):
 
 
 def test_top_shows_the_server_or_says_that_there_is_none(server):
-    shown = subprocess.check_output([TAILRACE, "top", server.url, "--interval", "0.05"], text=True)
-    assert all(words in shown for words in ("ready", "0 running", "tokens/s", "39% of prompt tokens", "worker"))
+    for address in server.url, server.status()["endpoint"]:
+        shown = subprocess.check_output([TAILRACE, "top", address, "--interval", "0.05"], text=True)
+        assert all(words in shown for words in ("ready", "0 running", "tokens/s", "39% of prompt tokens", "worker"))
     missing = subprocess.run([TAILRACE, "top", f"{server.url}/elsewhere"], capture_output=True, text=True)
     assert missing.returncode == 1 and "no status from" in missing.stderr
