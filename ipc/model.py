@@ -10,6 +10,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     tokenizer_folder: str
     draft_folder: str | None = None  # the model that --speculative names
     adapters: dict[str, str] = {}  # the folders of the LoRA adapters to load at launch, by name
+    adapter_digests: dict[str, str] = {}  # as `digest`, by those folders
     chat_template: str | None = None  # the text of --chat-template
     vocab_size: int
     max_model_len: int  # prompt and output together; the ranks lower it when their cache is smaller

@@ -22,7 +22,8 @@ _URLS = {
     "query": "/v1/rerank",
     "queries": "/v1/score",
 }
-_KNOWN_URLS = ", ".join(_URLS.values())
+_KNOWN_URLS = (*_URLS.values(), "/v2/rerank")
+_FIRST_URLS = _URLS["messages"], _URLS["prompt"]  # the first release knew no others
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".xls", ".xlsx", ".parquet")
 _BINARY_STARTS = ("PK\x03\x04", "\x1f\udc8b", "%PDF-", "PAR1", "{\\rtf")
@@ -37,6 +38,7 @@ class Item:
     size: int
     is_text: bool
     id: str = ""  # of its row: a digest of its number, its content and the flags that bear on it
+    former_ids: tuple[str, ...] = ()  # of the error row that a release without its route gave it
     custom_id: Any = None
     url: str = ""
     body: Json = field(default_factory=dict)
@@ -64,9 +66,15 @@ def read_items(path: str, input_format: str | None, flags: object) -> Iterator[I
             item.prompt = text.rstrip()  # spaces that nobody sees would change the tokens
         else:
             item.fault = _read_request(text.strip(), item)
-        content = json.dumps([salt, number, item.custom_id, item.url, item.body, item.prompt], sort_keys=True)
-        item.id = f"batch_req_{hashlib.blake2b(content.encode(), digest_size=16).hexdigest()}"
+        item.id = _row_id(salt, item, item.url, item.body)
+        if item.url and item.url not in _FIRST_URLS:  # it refused the line's url, or took a line without for a prompt
+            item.former_ids = _row_id(salt, item, "", {}), _row_id(salt, item, _URLS["prompt"], item.body)
         yield item
+
+
+def _row_id(salt: str, item: Item, url: str, body: Json) -> str:
+    content = json.dumps([salt, item.number, item.custom_id, url, body, item.prompt], sort_keys=True)
+    return f"batch_req_{hashlib.blake2b(content.encode(), digest_size=16).hexdigest()}"
 
 
 def _find_format(path: str, first: str) -> str:
@@ -96,8 +104,8 @@ def _read_request(text: str, item: Item) -> tuple[str, str] | None:
     if str(request.get("method") or "POST").upper() != "POST":
         return "invalid_method", 'the "method" must be POST'
     url = request.get("url") or next((url for name, url in _URLS.items() if name in body), _URLS["prompt"])
-    item.url = next((known for known in _URLS.values() if url in (known, known.removeprefix("/v1"))), "")
+    item.url = next((known for known in _KNOWN_URLS if url in (known, known.removeprefix("/v1"))), "")
     if not item.url:
-        return "invalid_url", f'the "url" must be one of {_KNOWN_URLS}, not {str(url)[:100]}'
+        return "invalid_url", f'the "url" must be one of {", ".join(_KNOWN_URLS)}, not {str(url)[:100]}'
     item.body = {name: value for name, value in body.items() if name not in ("stream", "stream_options")}
     return None

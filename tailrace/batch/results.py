@@ -22,7 +22,7 @@ class Results:
         """`path` is None for a pipe or a terminal, where nothing can be resumed."""
         self.num_rows = 0  # in the file
         self.pending = pending
-        self.fingerprint: str | None = None  # of the engine that answers in this run
+        self.served = Served([])  # the engine that answers in this run
         self._num_errors = self._num_found = 0
         self._file, self._path, self._overwrite = file, path, overwrite
         self._size_to_keep = 0
@@ -54,7 +54,7 @@ class Results:
             if line.strip():
                 row, item, number = read_row(line), next(items, None), number + 1
                 # An error row that will be replaced may be that of a line which has been mended since.
-                if (is_kept := keeps(row)) and (item is None or row.id != item.id):
+                if (is_kept := keeps(row)) and (item is None or row.id not in (item.id, *item.former_ids)):
                     raise ValueError(
                         f"{self._path} is not from this batch: its row {number} was not made from this input, model "
                         f"and sampling flags. {_ADVICE}"
@@ -71,7 +71,7 @@ class Results:
         """Once an engine answers, so that a run that cannot start destroys nothing."""
         if part := self._provenance.difference(served):
             raise ValueError(f"the rows of {self._path} were made with another {part}. {_ADVICE}")
-        self.fingerprint = served.fingerprint
+        self.served = served
         if self._path is None:
             return
         if self._overwrite:

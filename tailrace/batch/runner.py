@@ -69,7 +69,7 @@ def _write_rows(
                 case item, Error() as error:
                     results.add(item, refusal_row(item, error))
                 case item, bytes(data):
-                    results.add(item, answer_row(item, data, results.fingerprint))
+                    results.add(item, answer_row(item, data, results.served.fingerprint_of(item.body.get("model"))))
                 case item, _:
                     results.add(item, fault_row(item) if item.fault else None)
             written.put(item)

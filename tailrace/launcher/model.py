@@ -1,6 +1,7 @@
 """Finds a model's files, and reads what every process needs to know about it."""
 
 from contextlib import suppress
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,8 @@ def resolve_model(settings: Settings) -> ModelInfo:
         folder=folder,
         tokenizer_folder=tokenizer_folder,
         draft_folder=draft and find_folder(draft, None, settings, with_tokenizer),
-        adapters=_launch_adapters(folder, settings),
+        adapters=(adapters := _launch_adapters(folder, settings)),
+        adapter_digests={path: _adapter_digest(path) for path in adapters.values()},
         chat_template=settings.chat_template and _template_text(settings.chat_template),
         vocab_size=config["vocab_size"],
         max_model_len=context,
@@ -95,6 +97,12 @@ def _digest(folder: str, settings: Settings) -> str:
     with suppress(ValueError, OSError):  # the ranks meet the same fault, and name it
         weights = weights_digest(folder) if reads_weights(settings) else ""
     return config_digest(folder, weights.encode()).hex()
+
+
+def _adapter_digest(folder: str) -> str:
+    with suppress(ValueError, OSError):  # the ranks meet the same fault, and name it
+        return sha256(Path(folder, "adapter_config.json").read_bytes() + weights_digest(folder).encode()).hexdigest()
+    return ""
 
 
 def _template_text(template: str) -> str:

@@ -105,7 +105,8 @@ def _run(
         opening = client_options.open_session(arguments, settings)
     with opening as server:
         cards = client_options.model_cards(server)
-        served = Served([card["id"] for card in cards], cards[0].get("fingerprint"))
+        by_name = {card["id"]: card.get("fingerprint") for card in cards}
+        served = Served(list(by_name), cards[0].get("fingerprint"), by_name)
         request = _requests(arguments, settings, is_text, server, {"model": served.names[0]} if is_http else {})
         results.begin(served)
         max_open = arguments.max_concurrency or (

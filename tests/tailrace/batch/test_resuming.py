@@ -15,10 +15,12 @@ from tailrace.batch.results import open_results
 from tailrace.batch.runner import run_items
 from tailrace.errors import EngineError
 from tailrace.ipc.client import Error
-from tailrace.ipc.fingerprint import fingerprint
+from tailrace.ipc.fingerprint import difference, fingerprint
 from tailrace.ipc.model import ModelInfo
 from tailrace.ipc.settings import Settings
+from tailrace.launcher.model import resolve_model
 from tests.rig import Rig
+from tests.servers import model_folder
 
 SERVED = Served(["m"], "a-b-c-d")
 
@@ -143,6 +145,7 @@ def test_results_of_other_input_are_left_alone(tmp_path, retry):
     [
         (SERVED, Served(["m"], "a-x-c-d"), "quantization"),
         (SERVED, Served(["m"]), "server"),
+        (Served(["m"], "a-b-c-d-e-f"), Served(["base", "m"], "a-b-c-d-e-f", {"m": "a-b-c-d-e-x"}), "LoRA adapter"),
         (Served(["m"]), Served(["other"], "a-b-c-d"), "model"),  # rows with no fingerprint, as the first release's
     ],
 )
@@ -184,6 +187,36 @@ def test_the_fingerprint_has_what_changes_an_answer_and_nothing_else():
     ]
     assert len({of(**each) for each in changes}) == len(changes)
     assert of(max_num_seqs=3, max_model_len=99) == of()
+
+
+def test_an_adapters_fingerprint_follows_its_weights(tmp_path):
+    settings = Settings(model=model_folder(), replay="trace", enable_lora=True, lora_modules=[f"a={tmp_path}"])
+    (tmp_path / "adapter_config.json").write_text("{}")
+
+    def of(weights):
+        (tmp_path / "adapter_model.safetensors").write_bytes(weights)
+        model = resolve_model(settings)
+        return fingerprint(settings, model, [], model.adapters["a"])
+
+    assert (difference(of(b"1"), of(b"1")), difference(of(b"1"), of(b"2"))) == (None, "LoRA adapter")
+
+
+def test_an_adapters_rows_carry_its_fingerprint(tmp_path):
+    (batch := Batch(tmp_path, 0)).source.write_text('{"body": {"prompt": "", "model": "a"}}\n{"body": {}}')
+    batch.run(served=Served(["m", "a"], "base", {"a": "adapted"}))
+    assert [json.loads(line)["fingerprint"] for line in batch.out.read_text().splitlines()] == ["adapted", "base"]
+
+
+def test_the_first_releases_error_rows_for_routes_that_it_lacked_still_resume(tmp_path):
+    lines = {"url": "/v1/embeddings", "body": {"input": "a"}}, {"body": {"input": "a"}}, {"body": {"prompt": "a"}}
+    (batch := Batch(tmp_path, 0)).source.write_text("\n".join(map(json.dumps, lines)))
+    rows = (
+        {"id": f"batch_req_{digest}", "error": {}}
+        for digest in ("ec0024b062b3b7f615521011cd23d069", "becc87c8ebd63d1f7744f9b8703b8c1e")
+    )
+    batch.out.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    batch.run()
+    assert batch.answered == [3]
 
 
 def test_a_fingerprint_that_results_have_stored_is_still_computed():

@@ -16,6 +16,7 @@ def models(call: Call, context: Context) -> Reply:
     cards = {name: {"id": name, **shared} for name in names}
     for name, folder in context.adapters.items():
         cards[name] = {"id": name, **shared, "root": folder, "parent": names[0]}
+        cards[name]["fingerprint"] = fingerprint(context.settings, context.model, templates, folder)
     if asked := call.headers.get("model"):
         return Reply(msgspec.json.encode(cards[model_name(asked, context)]))
     return Reply(msgspec.json.encode({"object": "list", "data": list(cards.values())}))
