@@ -37,9 +37,12 @@ class Checkpoint(Weights):
     """Safetensors files. Tensors are views of a mapped file, so only the pages of a slice count as a rank's memory.
 
     Each is read ahead when it is first asked for. `first_share` and `on_read` are those of `StoredTensor.read_ahead`.
+    With no `first_share` nothing is, and only the pages that are touched come from the disk.
     """
 
-    def __init__(self, folder: Path, first_share: float = 0.0, on_read: Callable[[], object] = lambda: None) -> None:
+    def __init__(
+        self, folder: Path, first_share: float | None = 0.0, on_read: Callable[[], object] = lambda: None
+    ) -> None:
         self._tensors = {name: each for path in weight_files(folder) for name, each in stored_tensors(path).items()}
         self.names, self.unread = self._tensors.keys(), set(self._tensors)
         self._first_share, self._on_read, self._unfetched = first_share, on_read, set(self._tensors)
@@ -50,7 +53,7 @@ class Checkpoint(Weights):
     def view(self, name: str) -> Tensor:
         if name not in self._tensors:
             return super().view(name)
-        if name in self._unfetched:
+        if name in self._unfetched and self._first_share is not None:
             self._unfetched.discard(name)
             self._tensors[name].read_ahead(self._first_share, self._on_read)
         return self._tensors[name].map()

@@ -6,9 +6,9 @@ Each function imports what it needs, since the environment must be set before to
 import ctypes
 import importlib
 import os
+from collections.abc import Callable
 from functools import partial
 
-from tailrace.ipc.child import Main
 from tailrace.ipc.control import Start
 
 
@@ -19,8 +19,8 @@ def import_rank() -> None:
     importlib.import_module("tailrace.engine.executor.process")
 
 
-def prepare_rank(start: Start) -> Main:
-    """For this model. What it returns runs this rank, or a later one on the same host."""
+def prepare_rank(start: Start) -> Callable[..., None]:
+    """For this model. What it returns is `run_rank`, for this rank or a later one on the same host."""
     from tailrace.engine.executor.process import run_rank
     from tailrace.engine.executor.structured_output.grammar_cache import early_vocabulary
     from tailrace.engine.models.loading import import_transformers_code

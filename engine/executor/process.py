@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from tailrace.engine.executor.background import BackgroundJobs
 from tailrace.engine.executor.kv_transfer import KvTransferWorker
 from tailrace.engine.executor.pacing import choose_pacing
+from tailrace.engine.executor.packed_weights import RankFiles
 from tailrace.engine.executor.pipeline import Pipeline
 from tailrace.engine.executor.rebuilder import Rebuilder
 from tailrace.engine.executor.startup import Rank, load_rank
@@ -89,8 +90,8 @@ class ModelRank(RankCore):
 
 
 @torch.inference_mode()
-def run_rank(start: Start, launcher: Launcher, vocabulary: Vocabulary | None) -> None:
-    rank = load_rank(start, lambda done, total: launcher.send(Progress(done, total)), launcher.beat)
+def run_rank(start: Start, launcher: Launcher, vocabulary: Vocabulary | None, files: RankFiles | None = None) -> None:
+    rank = load_rank(start, lambda done, total: launcher.send(Progress(done, total)), launcher.beat, files)
     rank.constraints.library.adopt(vocabulary)
     capacity = replace(rank.capacity, pacing=choose_pacing(start.settings, rank.runner))
     release_freed_memory()

@@ -17,6 +17,7 @@ from tailrace.engine.executor.input_batch import InputBatch
 from tailrace.engine.executor.kernel_check import check_kernels
 from tailrace.engine.executor.lora.store import AdapterStore
 from tailrace.engine.executor.model_runner import ModelRunner
+from tailrace.engine.executor.packed_weights import PackedWeights, RankFiles
 from tailrace.engine.executor.placement import compare_seats, find_device, share_of_cores
 from tailrace.engine.executor.sampling.sampler import Sampler
 from tailrace.engine.executor.spec_decode.draft_model import ModelDrafter, RecurrentDrafter
@@ -51,10 +52,12 @@ class Rank:
     builder: "RankBuilder"
 
 
-def load_rank(start: Start, on_progress: OnProgress, on_read: Callable[[], object] = lambda: None) -> Rank:
+def load_rank(
+    start: Start, on_progress: OnProgress, on_read: Callable[[], object] = lambda: None, files: RankFiles | None = None
+) -> Rank:
     """`on_read` is called as weights come in from the disk, however slowly: it is the rank's sign of life."""
     try:
-        return RankBuilder(start, on_read).first_rank(on_progress)
+        return RankBuilder(start, on_read, files or RankFiles()).first_rank(on_progress)
     except torch.distributed.DistBackendError as error:
         if "NCCL" not in str(error):
             raise
@@ -69,9 +72,10 @@ def load_rank(start: Start, on_progress: OnProgress, on_read: Callable[[], objec
 class RankBuilder:
     """What lasts as long as a rank's process, and the steps by which weights and a cache are put on that."""
 
-    def __init__(self, start: Start, on_read: Callable[[], object]) -> None:
+    def __init__(self, start: Start, on_read: Callable[[], object], files: RankFiles) -> None:
         settings, device = start.settings, find_device(start)
         self.start, self.store, self._on_read = start, WeightStore(start), on_read
+        self._packed = files.model
         self._taken_before = _taken_memory(device)
         self._steps_in_flight = sizes.steps_in_flight(settings, device.type)
         self.rendezvous = Rendezvous(start)
@@ -84,7 +88,7 @@ class RankBuilder:
             settings.backend, device, settings.dtype, quantization, threads, invariant, settings.kv_cache_dtype
         )
         self._group = self.rendezvous.form_group(device)
-        self._draft = _load_draft(start, self._backend, on_read) if self._group.rank == 0 else None
+        self._draft = _load_draft(start, self._backend, on_read, files.draft) if self._group.rank == 0 else None
         self._constraints = Constraints(start.model, settings.trust_remote_code)
 
     def first_rank(self, on_progress: OnProgress) -> Rank:
@@ -102,16 +106,17 @@ class RankBuilder:
     def load(self, folder: str, dummy: bool = False, on_progress: OnProgress | None = None) -> Model:
         """It has no collective, so it may fail on one rank alone."""
         start, settings = self.start, self.start.settings
-        model = _loader(start, self._backend, self._on_read)(
-            folder,
-            group=self._group,
-            dummy=dummy,
-            overrides=settings.hf_overrides,
-            with_tower=settings.max_images != 0,
-            lora=_lora_slots(start, self._backend),
-            pooling=start.model.pooling,
-            on_progress=on_progress,
-        )
+        with self._packed.loading(self._backend, folder, dummy):
+            model = _loader(start, self._backend, self._on_read)(
+                folder,
+                group=self._group,
+                dummy=dummy,
+                overrides=settings.hf_overrides,
+                with_tower=settings.max_images != 0,
+                lora=_lora_slots(start, self._backend),
+                pooling=start.model.pooling,
+                on_progress=on_progress,
+            )
         if settings.batch_invariant and not model.is_batch_invariant:
             raise ValueError("--batch-invariant needs a native family: transformers' own layers round by the batch")
         return model
@@ -201,12 +206,13 @@ def _lora_slots(start: Start, backend: Backend) -> LoraSlots | None:
     return LoraSlots(backend, settings.max_loras, settings.max_lora_rank, max_tokens) if settings.enable_lora else None
 
 
-def _load_draft(start: Start, backend: Backend, on_read: Callable[[], object]) -> Model | None:
+def _load_draft(start: Start, backend: Backend, on_read: Callable[[], object], packed: PackedWeights) -> Model | None:
     if start.model.draft_folder is None:
         return None
     check_same_vocabulary(start.model, start.model.draft_folder)
     dummy = start.settings.load_format == "dummy"
-    return _loader(start, backend, on_read)(start.model.draft_folder, group=SingleRank(), dummy=dummy, with_tower=False)
+    with packed.loading(backend, folder := start.model.draft_folder, dummy):
+        return _loader(start, backend, on_read)(folder, group=SingleRank(), dummy=dummy, with_tower=False)
 
 
 def _check_kv_transfer(start: Start, *models: Model | None) -> None:

@@ -10,6 +10,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from hashlib import sha256
 from pathlib import Path
 
 from tailrace.engine.weights import FLOATS, Checkpoint
@@ -20,6 +21,7 @@ from tailrace.ipc.checkpoint import (
     read_config,
     text_config,
     weight_files,
+    weights_digest,
     weights_stamp,
 )
 from tailrace.ipc.control import Start
@@ -60,11 +62,13 @@ class WeightStore:
         """Around a read of the weights in use. Those of the launch are not copied, as most engines read them once."""
         if self.number or self.is_dummy:
             return
-        stamp = weights_stamp(self.folder)
+        stamp = fingerprint(self.folder)
         if not self._launch_stamp.is_symlink():
             self._launch_stamp.symlink_to(stamp)  # a link is written whole or not at all
         elif os.readlink(self._launch_stamp) != stamp:
-            raise ValueError(f"the weights in {self.folder} have been written since the launch: reload or restart")
+            raise ValueError(
+                f"the weights or config in {self.folder} have been written since the launch: reload or restart"
+            )
 
     def fetch(self, new: NewWeights) -> str:
         """The folder of their copy, which the first rank to ask makes."""
@@ -125,6 +129,12 @@ class WeightStore:
         with (self._host_folder / "weights.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield
+
+
+def fingerprint(folder: str, dummy: bool = False) -> str:
+    """Of all that a load reads. Samples of the weights are in it, since a copy may keep a file's size and time."""
+    weights = () if dummy else (weights_stamp(folder), weights_digest(folder))
+    return sha256(ascii((read_config(folder), quantization_config(folder), weights)).encode()).hexdigest()
 
 
 def _check_stamp(new: NewWeights) -> None:

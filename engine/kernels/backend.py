@@ -5,7 +5,7 @@ depends on that row alone, and in attention on the earlier tokens of its own seq
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TypeVar
@@ -19,7 +19,7 @@ from tailrace.engine.kernels.caches import LayerCache as LayerCache
 from tailrace.engine.kernels.experts import Experts, ExpertsSpec, ReadExpert, Routing
 from tailrace.engine.kernels.lora import LoraKernels
 from tailrace.engine.kernels.memory import zeros
-from tailrace.engine.kernels.quantized import Weight
+from tailrace.engine.kernels.quantized import Weight, fuse
 from tailrace.engine.kernels.recurrent import RecurrentKernels
 from tailrace.ipc.settings import TOKENS_PER_BLOCK as TOKENS_PER_BLOCK
 
@@ -145,9 +145,18 @@ class Backend(ABC):
     # If set, each kernel that is called in this context is compared with its twin, and gives way to it on a fault.
     checking: Callable[[], AbstractContextManager[None]] | None = None
 
+    @property
+    def maps_weights(self) -> bool:
+        """During this load it has the matrices already, as another rank packed them, and looks only at shapes."""
+        return False
+
     @abstractmethod
     def pack(self, weight: Weight, bias: Tensor | None = None) -> Matrix:
         """Take an `[outputs, inputs]` weight. One that is quantized stays so, on every back end but the plain one."""
+
+    def pack_fused(self, weights: Sequence[Weight], bias: Tensor | None = None) -> Matrix:
+        """Take weights that `can_fuse`, as one with their outputs end to end."""
+        return self.pack(fuse(weights), bias)
 
     @abstractmethod
     def pack_gated(

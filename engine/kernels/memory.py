@@ -46,7 +46,10 @@ class HugePageArena:
     def zeros(self, num_bytes: int) -> Tensor:
         num_bytes += -num_bytes % CACHE_LINE_BYTES
         if num_bytes > len(self._unused):
-            slab = lazy_zeros((max(num_bytes, SLAB_BYTES) + HUGE_PAGE_BYTES,), torch.uint8, huge_pages=True)
-            self._unused = slab[-slab.data_ptr() % HUGE_PAGE_BYTES :]
+            self._unused = self._new_slab(max(num_bytes, SLAB_BYTES))
         taken, self._unused = self._unused[:num_bytes], self._unused[num_bytes:]
         return taken
+
+    def _new_slab(self, num_bytes: int) -> Tensor:
+        slab = lazy_zeros((num_bytes + HUGE_PAGE_BYTES,), torch.uint8, huge_pages=True)
+        return slab[-slab.data_ptr() % HUGE_PAGE_BYTES :]

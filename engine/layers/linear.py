@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from tailrace.engine.kernels.activation import Activation
-from tailrace.engine.kernels.backend import Backend
-from tailrace.engine.kernels.quantized import Weight, can_fuse, fuse
+from tailrace.engine.kernels.backend import Backend, Matrix
+from tailrace.engine.kernels.quantized import Weight, can_fuse
 from tailrace.engine.layers.loader import Loader
 from tailrace.engine.layers.lora import Lora, Target
 from tailrace.engine.layers.sharding import Features, as_index, split_inputs, take_inputs
@@ -28,7 +28,7 @@ class Linear:
                 runs[-1].append(projection)
             else:
                 runs.append([projection])
-        self._backend, self.matrices = backend, [backend.pack(*_fused(run)) for run in runs]
+        self._backend, self.matrices = backend, [_pack_fused(backend, run) for run in runs]
         self._lora, self._is_gated = lora, len(projections) == 2
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -142,9 +142,9 @@ def _bias_of_rank(loader: Loader, outputs: int, bias: bool) -> Tensor | None:
     return whole if loader.group.rank == 0 else None
 
 
-def _fused(projections: list[Projection]) -> Projection:
+def _pack_fused(backend: Backend, projections: list[Projection]) -> Matrix:
     biases = [bias for _, bias in projections if bias is not None]
-    return fuse([weight for weight, _ in projections]), torch.cat(biases) if biases else None
+    return backend.pack_fused([weight for weight, _ in projections], torch.cat(biases) if biases else None)
 
 
 def _side_by_side(*parts: Tensor) -> Tensor:

@@ -80,6 +80,8 @@ class RoutedExperts:
         spec = replace(whole, own=own, width=len(columns), num_elsewhere=num_experts - len(own))
         shares = UniformExperts(loader, lambda number: cut_expert(read(number), columns, loader.module), own.start)
         self._experts = self._backend.pack_experts(spec, shares)
+        if self._backend.maps_weights:  # the rank that packed them has read them, and refused any tensor beside them
+            loader.skip()
 
     def __call__(
         self,

@@ -47,9 +47,13 @@ def load_model(
     """
     folder = Path(folder)
     raw = read_config(folder, overrides)
-    checkpoint_format = select_format(quantization_config(folder, overrides))
+    checkpoint_format = select_format(quantization := quantization_config(folder, overrides))
     on_progress = on_progress or (lambda done, total: None)
-    dtype, first_share = _declared_dtype(raw), group.rank / group.size
+    # Where the matrices are packed already, only those that are stored quantized are still read, to be decoded.
+    dtype, first_share = (
+        _declared_dtype(raw),
+        None if backend.maps_weights and not quantization else group.rank / group.size,
+    )
     weights = RandomWeights(backend.device, dtype) if dummy else Checkpoint(folder, first_share, on_read)
     loader = Loader(folder, weights, checkpoint_format, backend, group, max_model_len, on_progress)
     loader = replace(loader, is_expert_parallel=expert_parallel, lora=lora)

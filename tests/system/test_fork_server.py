@@ -5,11 +5,13 @@ import os
 import signal
 import time
 from contextlib import asynccontextmanager
+from pathlib import Path
 
 import psutil
 import pytest
 from msgspec.structs import replace
 
+from tailrace.engine.kernels.cpu.kept import has_shared_huge_pages
 from tailrace.ipc.control import Addresses, Forked, Start
 from tailrace.ipc.model import ModelInfo
 from tailrace.ipc.settings import Settings
@@ -167,14 +169,24 @@ if sys.orig_argv[-1].endswith("fork_server"):
 """
 
 
-def test_a_real_fork_server_has_one_thread_leaves_cuda_alone_and_ends_with_its_launcher(tmp_path):
+def mapped_weights(rank):
+    """The access to each mapping of packed weights, its file, and when that was last written."""
+    times = {(state := path.stat()).st_ino: state.st_mtime_ns for path in Path(f"/proc/{rank}/fd").iterdir()}
+    lines = [line.split() for line in Path(f"/proc/{rank}/maps").read_text().splitlines() if "tailrace weights" in line]
+    return {(access, inode, times[int(inode)]) for _, access, _, _, inode, *_ in lines}
+
+
+def test_a_real_fork_server_has_one_thread_leaves_cuda_alone_keeps_the_weights_and_ends_with_its_launcher(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(SPY.format(path=str(askers := tmp_path / "askers")))
-    body = {"prompt": [5, 6], "max_tokens": 4, "temperature": 0}
+    body = {"prompt": [5, 6], "max_tokens": 4, "temperature": 0, "logprobs": 1}
     with serve("--load-format", "dummy", "--num-threads", 1, model=tiny_model()) as server:
         expected = server.call("/v1/completions", body)["choices"]
         [forker] = [child for child in server.children() if "fork server" in " ".join(child.cmdline())]
-        os.kill(first := server.pids("rank")[0], signal.SIGKILL)
+        packed = mapped_weights(first := server.pids("rank")[0])
+        assert [access for access, *_ in packed] == ["r--s"] * has_shared_huge_pages()
+        os.kill(first, signal.SIGKILL)
         assert server.call("/v1/completions", body)["choices"] == expected
+        assert mapped_weights(wait_for(lambda: server.pids("rank"))[0]) == packed
         assert f"rank 0 (pid {first}) was killed" in server.log
         assert forker.num_threads() == 1 and set(askers.read_text().splitlines()) == {"tailrace rank 0"}
         threads = [thread.id for child in server.children() for thread in child.threads()]

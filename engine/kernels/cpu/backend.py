@@ -3,9 +3,10 @@
 A row's bits depend on that row alone: not on the batch, on how a prompt is chunked, or on the number of threads.
 """
 
+import os
 import struct
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import cast
@@ -31,6 +32,7 @@ from tailrace.engine.kernels.cpu.addresses import address_of, address_or_null
 from tailrace.engine.kernels.cpu.attention import spec_record, split_norm_records
 from tailrace.engine.kernels.cpu.cache import CpuCache, padded_head_dim
 from tailrace.engine.kernels.cpu.experts import activation_record, choices_record, routing_record
+from tailrace.engine.kernels.cpu.kept import KeptArena
 from tailrace.engine.kernels.cpu.latents import CpuLatentCache
 from tailrace.engine.kernels.cpu.levels import load_level
 from tailrace.engine.kernels.cpu.lora import CpuLora
@@ -57,8 +59,9 @@ class CpuBackend(Backend):
     cache_dtype = torch.bfloat16
 
     def __init__(self, level: str, num_threads: int, default_format: str = "bfloat16") -> None:
-        self.level, self._default_format = level, default_format
+        self.level, self.num_threads, self._default_format = level, num_threads, default_format
         self._native = native = load_level(level)
+        self._built_at = os.stat(str(native.__file__)).st_mtime_ns
         self._pool = native.new_pool(num_threads)
         self._packer = Packer(native, self._pool)
         self._spec_records = WeakKeyDictionary[AttentionSpec, tuple[bytes, Tensor]]()  # it outlives its models
@@ -81,8 +84,25 @@ class CpuBackend(Backend):
             tape.calls.append(partial(kernel, self._pool, *arguments, address))
         return out
 
+    @property
+    def build(self) -> str:
+        """Tells these kernels from any that may pack in another way, as those of a later installation may."""
+        return f"{self.level} {self._default_format} {self._built_at}"
+
+    def packing_into(self, arena: KeptArena) -> AbstractContextManager[None]:
+        return self._packer.into(arena)
+
+    @property
+    def maps_weights(self) -> bool:
+        return self._packer.maps_weights
+
     def pack(self, weight: Weight, bias: Tensor | None = None, format: str | None = None) -> Matrix:
         return self._packer.pack([(weight, bias)], format or self._default_format)
+
+    def pack_fused(self, weights: Sequence[Weight], bias: Tensor | None = None) -> Matrix:
+        if self.maps_weights:
+            return self._packer.map_next(sum(map(len, weights)), weights[0].shape[1])
+        return super().pack_fused(weights, bias)
 
     def pack_gated(
         self, gate: Weight, up: Weight, gate_bias: Tensor | None = None, up_bias: Tensor | None = None
@@ -97,6 +117,8 @@ class CpuBackend(Backend):
         return self.pack(weight, bias, format="bfloat16")
 
     def pack_heads(self, weights: Tensor) -> Matrix:
+        if self.maps_weights:
+            return self._packer.map_next(*weights.shape[1:])
         stack = self._packer.pack([(weights[0], None)], "bfloat16", stack=len(weights))
         for member in range(1, len(weights)):
             self._packer.pack_member(stack, member, [(weights[member], None)], "bfloat16")
@@ -108,6 +130,9 @@ class CpuBackend(Backend):
             return [[*gate, (expert.up, expert.up_bias)], [(expert.down, expert.down_bias)]]
 
         packer, format = self._packer, self._default_format
+        if self.maps_weights:
+            up = packer.map_next(spec.width, spec.hidden_size)
+            return CpuExperts(spec, up, packer.map_next(spec.hidden_size, spec.width))
         up, down = (packer.pack(each, format, len(spec.own), spec.has_bias) for each in halves(read(spec.own[0])))
         for member in range(1, len(spec.own)):
             for stack, each in zip((up, down), halves(read(spec.own[member])), strict=True):
