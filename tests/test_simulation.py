@@ -107,6 +107,18 @@ def random_rig(chance, seed, **settings):
     )
 
 
+def finish(rig, bodies):
+    """Each request ends once, and unless it fails, with the answer that it gets alone. Returns the errors."""
+    rig.add_worker()
+    rig.settle()
+    for number, body in enumerate(bodies):
+        answer = rig.answers[number]
+        assert len(answer.ends) == 1
+        if answer.error is None:
+            assert gathered(answer) == alone(body)
+    return {number: answer.error for number, answer in rig.answers.items() if answer.error}
+
+
 def check_nothing_leaks(rig):
     status = rig.status()
     assert status.kv_blocks.free == status.kv_blocks.total
@@ -114,7 +126,7 @@ def check_nothing_leaks(rig):
     assert not any(replica.rank.running or replica.rank.grammars for replica in rig.replicas)
     assert status.records == {"router": 0, "scheduler": 0, "worker": 0}
     assert not any(worker._by_log for worker in rig.workers.values())
-    assert not any(load.num_choices for load in rig.router._placements._balancer._loads)
+    assert not any(load.requests or load.num_choices.total() for load in rig.router._placements._balancer._loads)
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SIMULATIONS", 40))))
@@ -129,16 +141,8 @@ def test_every_request_ends_once_with_the_right_bytes_and_nothing_leaks(seed):
             disturb(rig, chance, aborted)
         if number in crashes or chance.random() < 0.3:
             rig.replace_ranks(has_crashed=number in crashes)
-    rig.add_worker()
-    rig.settle()
-
-    for number, body in enumerate(bodies):
-        answer = rig.answers[number]
-        assert len(answer.ends) == 1
-        if answer.error is None:
-            assert gathered(answer) == alone(body)
-        else:
-            assert (answer.error.status, number in aborted) == (499, True)
+    for number, error in finish(rig, bodies).items():
+        assert (error.status, number in aborted) == (499, True)
     check_nothing_leaks(rig)
 
 
@@ -164,18 +168,11 @@ def test_requests_outlive_replicas_and_schedulers_or_fail_clearly_if_their_worke
             rig.kill_ranks(chance.choice(indices), has_crashed=True)
     for index in indices:
         rig.start(index)
-    rig.add_worker()
-    rig.settle()
-
-    for number, body in enumerate(bodies):
-        answer = rig.answers[number]
-        assert len(answer.ends) == 1
-        if answer.error is None:
-            assert gathered(answer) == alone(body)
-        elif number not in aborted:
-            assert kills_workers and answer.error.status == 503 and "died together" in answer.error.message
-            whole = alone(body)[0]
-            for index, text in texts_so_far(answer).items():
+    for number, error in finish(rig, bodies).items():
+        if number not in aborted:
+            assert kills_workers and error.status == 503 and "died together" in error.message
+            whole = alone(bodies[number])[0]
+            for index, text in texts_so_far(rig.answers[number]).items():
                 assert whole[index].get("text", "").startswith(text)
     check_nothing_leaks(rig)
 
