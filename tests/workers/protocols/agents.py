@@ -6,19 +6,16 @@ import pydantic
 from anthropic.types import Message, RawMessageStreamEvent
 from openai.types.responses import Response, ResponseStreamEvent
 
-from tailrace.engine.replay.player import Player
 from tests.rig import Rig
-from tests.workers.protocols.cases import tokenizer, trace_of
+from tests.workers.protocols.cases import Watched, tokenizer, trace_of
+from tests.workers.protocols.openai.answers import BED, HELLO, PARSERS
 
 RESPONSES, MESSAGES, CHAT = "/v1/responses", "/v1/messages", "/v1/chat/completions"
-BED = {"type": "object", "properties": {"bed": {"type": "string"}}}
-HELLO = [{"role": "user", "content": "Hello"}]
 BODIES = {
     RESPONSES: {"input": HELLO, "tools": [{"type": "function", "name": "water", "parameters": BED}], "seed": 0},
     MESSAGES: {"messages": HELLO, "tools": [{"name": "water", "input_schema": BED}], "max_tokens": 999, "seed": 0},
 }
 SHOWS_ALL = "{{ {'messages': messages, 'tools': tools, 'thinks': enable_thinking | default(none)} | tojson }}"
-PARSERS = {"tool_call_parser": "hermes", "reasoning_parser": "think"}
 
 _RESPONSE_EVENT, _MESSAGE_EVENT = map(pydantic.TypeAdapter, (ResponseStreamEvent, RawMessageStreamEvent))
 
@@ -36,16 +33,7 @@ def saying(text, **settings):
 
 
 def started(route, body, **settings):
-    """The sequence that the rank is given."""
-    seen = []
-
-    class Watching(Player):
-        def run(self, plan):
-            seen.extend(plan.started)
-            return super().run(plan)
-
-    Rig(rank=lambda: Watching([[]], 2), **PARSERS | settings).ask(route, body).json()
-    return seen[0]
+    return Watched(**PARSERS | settings).started(route, body)
 
 
 def prompt_of(route, body, template=SHOWS_ALL):

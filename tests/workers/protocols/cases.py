@@ -10,6 +10,7 @@ from types import ModuleType
 from hypothesis import settings
 from hypothesis import strategies as st
 
+from tailrace.engine.replay.player import Player
 from tests.rig import Rig
 
 ROOT = Path(__file__).parents[3]
@@ -22,6 +23,26 @@ cuts = st.sets(st.integers(1, 40), max_size=12)
 texts = st.lists(
     st.sampled_from([" owl", "s", "🦉", "日本", "\n\n", '"', " du", "sk", " 42", "<|im_start|>"]), max_size=10
 ).map("".join)
+
+
+class Watched(Rig):
+    """Its model says nothing, and `seen` has each sequence that the rank was given."""
+
+    def __init__(self, **settings):
+        self.seen = seen = []
+
+        class Watching(Player):
+            def run(self, plan):
+                seen.extend(plan.started)
+                return super().run(plan)
+
+        super().__init__(rank=lambda: Watching([[]], self.model.eos_token_ids[0]), **settings)
+
+    def started(self, route, body):
+        """The first sequence of a request that succeeds."""
+        num_before = len(self.seen)
+        assert (error := self.ask(route, body).error) is None, error
+        return self.seen[num_before]
 
 
 @cache

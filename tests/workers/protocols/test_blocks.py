@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import fields
 
+from tailrace.engine.replay.player import Player
 from tailrace.ipc.client import Error
 from tailrace.ipc.routes import ROUTES
 from tailrace.workers.protocols.anthropic.messages import MessagesRequest
@@ -63,7 +64,7 @@ def test_a_stream_goes_on_with_the_same_bytes_after_its_worker_dies(route, num_c
 
 @each_api
 def test_a_failure_in_mid_stream_is_the_last_event_and_closes_no_block(route):
-    class Failing(agents.Player):
+    class Failing(Player):
         def run(self, plan):
             return None if any(answer.chunks[12:] for answer in rig.answers.values()) else super().run(plan)
 

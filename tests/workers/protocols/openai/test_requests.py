@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from msgspec.structs import fields
 from PIL import Image
 
-from tailrace.engine.replay.player import Player
 from tailrace.ipc.generation import Grammar, Thinking
 from tailrace.workers.chat.conversation import Conversation
 from tailrace.workers.protocols.openai.chat import ChatRequest
 from tailrace.workers.protocols.openai.completions import CompletionRequest
 from tests.rig import Rig
+from tests.workers.protocols.cases import Watched
 from tests.workers.protocols.openai.answers import CHAT, COMPLETIONS, HELLO, PARSERS, TOOLS, ask, body_for, saying
 from tests.workers.text.vocabularies import SMOL, real
 
@@ -30,16 +30,7 @@ def rig():
 
 
 def started(route, settings=PARSERS, **fields):
-    """The sequence that the rank is given."""
-    seen = []
-
-    class Watching(Player):
-        def run(self, plan):
-            seen.extend(plan.started)
-            return super().run(plan)
-
-    Rig(rank=lambda: Watching([[]], 2), **settings).ask(route, body_for(route, **fields)).json()
-    return seen[0]
+    return Watched(**settings).started(route, body_for(route, **fields))
 
 
 def rendered(template, **fields):
