@@ -182,7 +182,9 @@ class Run:
     async def _kill(self, roles: list[str]) -> None:
         """Each time from a whole engine, in which some stream has ended since it became whole."""
         chance, pids = random.Random(0), self._server.pids()
-        for role in roles:
+        for number, role in enumerate(roles):
+            if number % 25 == 0:
+                print(f"{time.strftime('%X')}: {number} of {len(roles)} kills", file=sys.stderr)
             num_done = self.tally.num_done
             while self.tally.num_done == num_done:
                 await asyncio.sleep(0.01)
