@@ -105,7 +105,7 @@ class Batcher:
             return None
         plan, self.lacks_cache = Plan(incarnation, 0), False
         if self._making_way:
-            self._make_way()
+            self._preempt_making_way()
         num_preemptions = self._totals.preemptions
         step_tokens = most = self._capacity.max_num_batched_tokens
         if any(map(_is_decoding, self.running.values())):
@@ -122,13 +122,13 @@ class Batcher:
             self._plan_states(plan)
         if self._capacity.max_drafts and plan.sequence_ids:
             self._reserve_drafts(plan, min(self._capacity.max_drafts, budget // len(plan.sequence_ids)))
-        return self._number(plan)
+        return self._put_in_flight(plan)
 
     def plan_endings(self, incarnation: int) -> Plan | None:
         """In place of `plan`, while nothing may run."""
-        return None if self.in_flight else self._number(Plan(incarnation, 0))
+        return None if self.in_flight else self._put_in_flight(Plan(incarnation, 0))
 
-    def _make_way(self) -> None:
+    def _preempt_making_way(self) -> None:
         """One that yields to a more urgent request keeps its place among its equals."""
         sequences, self._making_way = self._making_way, []
         for sequence in sequences:
@@ -149,7 +149,8 @@ class Batcher:
         has_drafter = not self._capacity.drafts_need_grammar or sequence.request.submit.sampling.grammar is not None
         return has_drafter and self._capacity.max_drafts > 0
 
-    def _number(self, plan: Plan) -> Plan | None:
+    def _put_in_flight(self, plan: Plan) -> Plan | None:
+        """None if it has nothing to tell the ranks."""
         if not plan.sequence_ids and not self._ended:
             return None
         plan.step_id, plan.ended, self._ended = next(self._step_ids), self._ended, []
@@ -172,7 +173,7 @@ class Batcher:
                 continue
             num_run, sampled = plan.num_tokens[row], result.token_ids[row]
             if sequence.prompt_logprobs is not None:
-                self._gather_scores(sequence, result.prompt_logprobs.get(row, []))
+                self._gather_prompt_logprobs(sequence, result.prompt_logprobs.get(row, []))
             if sampled:
                 event = sequence.extend(sampled)
                 if sequence.num_prompt_hits is not None:
@@ -300,8 +301,8 @@ class Batcher:
     def _start(self, sequence: Sequence) -> bool:
         """Only with room for every token that it has, so that a long prefill is not begun just to be preempted."""
         sequence.choose_frequencies(self._capacity.short_context)
-        hashes, scores, num_top = sequence.hashes, self._kv_cache.scores, sequence.num_top_of_prompt
-        most = None if num_top is None else scores.num_reusable(hashes, num_top)
+        hashes, known, num_top = sequence.hashes, self._kv_cache.prompt_logprobs, sequence.num_top_of_prompt
+        most = None if num_top is None else known.num_reusable(hashes, num_top)
         allocation = self._kv_cache.allocate(hashes, sequence.num_tokens, 0 if sequence.prompt.is_whole else most)
         if allocation is None:
             self.lacks_cache = True
@@ -313,7 +314,7 @@ class Batcher:
         if request.weight_version != self.weight_version:
             request.weight_version = self.weight_version
             request.append(WeightVersion(request.id, self.weight_version))
-        sequence.prompt_logprobs = None if num_top is None else scores.read(hashes, num_top, sequence.num_cached)
+        sequence.prompt_logprobs = None if num_top is None else known.read(hashes, num_top, sequence.num_cached)
         if sequence.leads and sequence.num_prompt_hits is None:
             sequence.num_prompt_hits = sequence.num_cached
             self._latencies.started(sequence)
@@ -324,17 +325,18 @@ class Batcher:
         if (num_top := sequence.num_top_of_prompt) is None:
             return False
         worthwhile = max(3 * TOKENS_PER_BLOCK, self._capacity.max_num_batched_tokens // 8)
-        num_blocks = (self._kv_cache.scores.num_reusable(sequence.hashes, num_top) + worthwhile) // TOKENS_PER_BLOCK
+        num_known = self._kv_cache.prompt_logprobs.num_reusable(sequence.hashes, num_top)
+        num_blocks = (num_known + worthwhile) // TOKENS_PER_BLOCK
         unhindered = (each for each in self.running.values() if each.request.priority <= sequence.request.priority)
         others = [each for each in unhindered if each.num_top_of_prompt == num_top]
         return any(sequence.hashes.prompt.shares_blocks(each.hashes.prompt, num_blocks) for each in others)
 
-    def _gather_scores(self, sequence: Sequence, logprobs: list[Logprob]) -> None:
+    def _gather_prompt_logprobs(self, sequence: Sequence, logprobs: list[Logprob]) -> None:
         num_top = sequence.num_top_of_prompt
         assert sequence.prompt_logprobs is not None and num_top is not None
         num_before = len(sequence.prompt_logprobs)
         sequence.prompt_logprobs += logprobs
-        self._kv_cache.scores.write(sequence.hashes, num_top, sequence.prompt_logprobs, num_before)
+        self._kv_cache.prompt_logprobs.write(sequence.hashes, num_top, sequence.prompt_logprobs, num_before)
 
     def _plan_states(self, plan: Plan) -> None:
         for sequence_id, num_tokens in zip(plan.sequence_ids, plan.num_tokens, strict=True):

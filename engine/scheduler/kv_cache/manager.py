@@ -15,7 +15,7 @@ from tailrace.engine.scheduler.kv_cache.block_pool import BlockPool
 from tailrace.engine.scheduler.kv_cache.events import KvEvents
 from tailrace.engine.scheduler.kv_cache.groups import Group, Table
 from tailrace.engine.scheduler.kv_cache.hashes import BlockHashes
-from tailrace.engine.scheduler.kv_cache.scores import PromptScores
+from tailrace.engine.scheduler.kv_cache.prompt_logprobs import PromptLogprobCache
 from tailrace.engine.scheduler.kv_cache.states import SequenceStates, StateSlots
 from tailrace.ipc.kv_events import Change, Stored
 from tailrace.ipc.plans import Capacity, Plan, blocks_for
@@ -69,7 +69,7 @@ class KvCacheManager:
     def reset_prefix_cache(self) -> None:
         """Allocations keep their blocks, but nothing computed so far is found again."""
         self._pool.forget_prefixes()
-        self.scores = PromptScores()
+        self.prompt_logprobs = PromptLogprobCache()
         if self._states:
             self._states.pool.forget_prefixes()
         if self._events:

@@ -11,7 +11,7 @@ _ENTRY_OVERHEAD_BYTES = 320
 _decode = Decoder[list[Logprob]](list[Logprob]).decode
 
 
-class PromptScores:
+class PromptLogprobCache:
     """A prompt's logprobs begin at its second token, so the first block has one fewer than the others."""
 
     def __init__(self) -> None:
