@@ -2,13 +2,16 @@
 
 import itertools
 import json
+import re
 import shutil
 import socket
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from configparser import ConfigParser
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -140,3 +143,10 @@ def test_the_dockerfile_copies_files_that_exist():
     lines = [line.split() for line in (EXAMPLES / "Dockerfile").read_text().splitlines()]
     sources = [source for words in lines if words[:1] == ["COPY"] for source in words[1:-1]]
     assert sources and all((EXAMPLES.parent / source).exists() for source in sources)
+
+
+def test_the_image_has_every_extra_and_checks_its_extensions():
+    text, setup = (EXAMPLES / "Dockerfile").read_text(), ConfigParser()
+    setup.read(EXAMPLES.parent / "setup.cfg")
+    assert {*re.search(r"/src\[(.*)\]", text)[1].split(","), "dev"} == set(setup["options.extras_require"])
+    assert all(find_spec(name).origin.endswith(".so") for name in re.search("'import (.*)'", text)[1].split(", "))
