@@ -6,6 +6,8 @@ from msgspec import Struct
 
 from tailrace.ipc.generation import Logprob
 
+WITHHELD_ID = -1  # stands for every token under an output filter
+
 
 class Begun(Struct, tag="start"):
     id: str

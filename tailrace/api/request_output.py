@@ -21,7 +21,7 @@ from tailrace.api.postprocessors import Local, StartLocal
 from tailrace.api.sampling import SamplingParams
 from tailrace.api.session import ABORTED, FORKED, Ticket
 from tailrace.errors import exception_for
-from tailrace.ipc.deltas import Added, Begun, Counted, Postprocessed, Record
+from tailrace.ipc.deltas import WITHHELD_ID, Added, Begun, Counted, Postprocessed, Record
 from tailrace.ipc.generation import LAUNCH_VERSION
 from tailrace.plugins.trtllm import with_attributes
 from tailrace.plugins.trtllm_results import CompletionOutput, GenerationResultBase
@@ -243,7 +243,7 @@ class RequestOutput(GenerationResultBase):
 
     def _apply(self, record: Record) -> None:
         if type(record) is Added:
-            if not self._keeps_text:
+            if not self._keeps_text and WITHHELD_ID not in record.token_ids:  # or nothing of the answer would be left
                 record.text = ""
             if self._end_id is not None and record.stop_reason == self._end_id:
                 record.stop_reason = None

@@ -6,6 +6,7 @@ Each token keeps its place and its logprob, which keeps counts and `best_of` tru
 
 from collections.abc import Iterator, Sequence
 
+from tailrace.ipc.deltas import WITHHELD_ID
 from tailrace.ipc.generation import Logprob
 from tailrace.plugins.formatter import Delta, DeltaPart, Token, ToolCallDelta
 from tailrace.plugins.parser import Content, Reasoning
@@ -14,7 +15,6 @@ from tailrace.workers.filtering.json_text import JsonText
 from tailrace.workers.parsers.chain import append_part
 from tailrace.workers.text.tokenizer import Tokenizer
 
-WITHHELD_ID = -1
 _Place = type[Content] | type[Reasoning] | int  # a call is known by its index
 
 

@@ -171,6 +171,8 @@ def test_the_python_api(tmp_path):
     with LLM(model_folder(), replay=trace, plugin=ROOT / "examples/redacting_filter.py", output_filter="redact") as llm:
         [output] = llm.generate("Hi", SamplingParams(max_tokens=99)).outputs
         assert output.text == " Ring [redacted]" and set(output.token_ids) == {-1}
+        for more in {"best_of": 2, "temperature": 1.0}, {"detokenize": False}:
+            assert llm.generate("Hi", SamplingParams(max_tokens=99, **more)).outputs[0].text == output.text
         with pytest.raises(BadRequestError, match="logprobs"):
             llm.generate("Hi", SamplingParams(logprobs=1))
 

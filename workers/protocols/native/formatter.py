@@ -3,7 +3,7 @@
 import math
 
 from tailrace.ipc.codec import encode
-from tailrace.ipc.deltas import Added, Begun, CallPiece, Counted
+from tailrace.ipc.deltas import WITHHELD_ID, Added, Begun, CallPiece, Counted
 from tailrace.ipc.generation import LAUNCH_VERSION, Logprob
 from tailrace.plugins.formatter import Delta, Formatter, Token, Usage
 
@@ -68,7 +68,8 @@ class NativeFormatter(Formatter):
             added.logprobs = [scores for delta in deltas for scores in delta._logprobs or ()]
             positions = zip(added.token_ids, added.logprobs, strict=True)
             token_ids = [each for chosen, scores in positions for each in dict.fromkeys((chosen, *scores.top_ids))]
-            added.token_bytes = [(each, self.request.tokenizer.token_bytes(each)) for each in token_ids]
+            spell = self.request.tokenizer.token_bytes
+            added.token_bytes = [(each, b"" if each == WITHHELD_ID else spell(each)) for each in token_ids]
 
 
 def _scores(token: Token) -> Logprob:

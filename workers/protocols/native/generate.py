@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from tailrace.ipc.deltas import PostProcessor
 from tailrace.ipc.generation import Grammar
@@ -57,6 +58,9 @@ def generate(call: Call, context: Context) -> Job:
     finally:  # the handler may be started again
         call.body = body
     job.id = f"gen-{call.key}"
+    if context.settings.output_filter and asked.logprobs == 0 and job.num_samples > job.n:
+        # The Python API ranks `best_of` by these. They list no other token, and `best_of` has the ranks compute them.
+        job.sampling = replace(job.sampling, logprobs=None)
     if asked.output_formatter is not None:
         if asked.post_processor is not None:
             raise ValueError("give either output_formatter or post_processor")
