@@ -141,7 +141,6 @@ class Backend(ABC):
     recurrent: RecurrentKernels
     lora: LoraKernels
     is_capturable = False  # no operation makes the host wait for the device, so a pass may go in a CUDA graph
-    is_batch_invariant = False  # a row has the same bits whatever else is in the batch, and however a prompt is chunked
     # If set, each kernel that is called in this context is compared with its twin, and gives way to it on a fault.
     checking: Callable[[], AbstractContextManager[None]] | None = None
 

@@ -37,7 +37,7 @@ class Router:
         expert_scales: Tensor | None = None,
     ) -> None:
         routing.check(num_experts)
-        self._backend, self.num_experts, self.sparsity = loader.backend, num_experts, num_experts / routing.top_k
+        self._backend, self.sparsity = loader.backend, num_experts / routing.top_k
         weight = loader.floats((num_experts, hidden_size))
         self._gate = self._backend.pack_router(weight, loader.tensor("bias", num_experts) if bias else None)
         correction_bias, expert_scales = (

@@ -24,7 +24,7 @@ class Model(ABC):
     hidden_size: int
     cache_specs: list[CacheSpec]  # one for each layer that has a cache, in order
     is_capturable: bool  # no host wait or data-dependent shape of its own, so it may go in a CUDA graph
-    is_batch_invariant = True  # on a back end that is
+    is_batch_invariant = True  # its own layers give a row the same bits in any batch, if the kernels do
     sparsity = 1.0  # a layer's experts over those that a token chooses
     tower: Tower | None = None
     pooling_head: PoolingHead | None = None  # if it embeds or scores, and generates nothing

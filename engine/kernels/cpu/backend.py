@@ -53,7 +53,6 @@ class CpuBackend(Backend):
     """The C++ kernels of one instruction level. A tensor is packed in `default_format` unless it asks for another."""
 
     name = "cpu"
-    is_batch_invariant = True
     device = torch.device("cpu")
     dtype = float32
     cache_dtype = torch.bfloat16
