@@ -102,7 +102,7 @@ class Call:
         self.headers = assign.headers
         self.key = assign.key  # 32 hex digits, unique: make response and tool-call ids from it
         self.created = assign.created
-        self.adapters: list[Callable[[Job], None]] = []  # a processor's changes to the job, once the route has made it
+        self.job_edits: list[Callable[[Job], None]] = []  # a processor's, applied once the route has made the job
         self.cleanups: list[Callable[[], None]] = []  # a processor's; run once, however the request ends
 
     @cached_property

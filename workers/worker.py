@@ -184,8 +184,8 @@ class Worker:
             request.priority = read_priority(call, self._context.settings)
             account.enter("its results", results_size(job, self._context.model.pooling))
             return job
-        for adapt in call.adapters:
-            adapt(job)
+        for edit in call.job_edits:
+            edit(job)
         choose_adapter(job, call, self._context)
         try:
             request.priority = read_priority(call, self._context.settings)

@@ -7,7 +7,7 @@ import torch
 from msgspec.structs import replace
 
 from tailrace.engine.distributed.process_groups import Rendezvous
-from tailrace.engine.executor import capacity as sizes
+from tailrace.engine.executor import sizes
 from tailrace.engine.executor.cache_layout import CacheLayout, Windows, plan_groups, widen, widest_window
 from tailrace.engine.kernels import TOKENS_PER_BLOCK
 from tailrace.engine.models import Model

@@ -9,7 +9,7 @@ import torch
 from tailrace.engine.distributed import nccl_errors
 from tailrace.engine.distributed.group import SingleRank
 from tailrace.engine.distributed.process_groups import Rendezvous
-from tailrace.engine.executor import capacity as sizes
+from tailrace.engine.executor import sizes
 from tailrace.engine.executor.cache_sizing import agree_on_groups, size_cache
 from tailrace.engine.executor.cuda_graphs import MAX_GRAPH_TOKENS, GraphRecorder
 from tailrace.engine.executor.executor import Executor

@@ -11,7 +11,7 @@ from tailrace.workers.chat.conversation import Conversation, Json
 from tailrace.workers.chat.template import encode_conversation
 from tailrace.workers.job import Call, Context, Job, JobOptions
 from tailrace.workers.parsers.chain import ParserChain, Parsing
-from tailrace.workers.parsers.constraints import Calls, constrain
+from tailrace.workers.parsers.constraints import AllowedCalls, constrain
 from tailrace.workers.parsers.dialect import Dialect, new_readers
 from tailrace.workers.parsers.dialects import choose_dialect
 from tailrace.workers.parsers.dialects.detection import detect, shows_tools
@@ -65,7 +65,7 @@ def build_job(conversation: Conversation, options: ChatOptions, call: Call, cont
         if calling is None or not calling.calls:
             calling = BARE_CALLS if several else BARE_CALL
         syntax = detect(context.tokenizer.template_for(with_tools=True) or "").syntax_of(calling)
-        calls = Calls(syntax, forced_tools or tools, several, is_forced=bool(forced_tools))
+        calls = AllowedCalls(syntax, forced_tools or tools, several, is_forced=bool(forced_tools))
     prefill = conversation.messages[-1].text if conversation.continue_final_message and conversation.messages else ""
     job.sampling = constrain(sampling, reasoning, text, prefill, calls, options.reasoning_max_tokens)
     parsing = Parsing(

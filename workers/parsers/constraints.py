@@ -25,8 +25,8 @@ _LINE_BREAKS = formats.Repeat(ConstString("\n"), 0, 3)
 
 
 @dataclass(frozen=True)
-class Calls:
-    """Those that a grammar allows. Unless they are forced, the model may instead answer in the request's format."""
+class AllowedCalls:
+    """For a grammar. Unless they are forced, the model may instead answer in the request's format."""
 
     syntax: Syntax
     tools: list[Json]
@@ -39,7 +39,7 @@ def constrain(
     reasoning: Dialect | None,
     prompt: str,
     prefill: str = "",
-    calls: Calls | None = None,
+    calls: AllowedCalls | None = None,
     max_reasoning_tokens: int | None = None,
 ) -> Sampling:
     """`sampling`, with the whole grammar and with what the ranks must know of the reasoning."""
@@ -55,7 +55,9 @@ def constrain(
     return structs.replace(sampling, grammar=grammar, thinking=thinking)
 
 
-def _grammar(answer: Grammar | None, calls: Calls | None, before_answer: str, follows_tag: bool) -> Grammar | None:
+def _grammar(
+    answer: Grammar | None, calls: AllowedCalls | None, before_answer: str, follows_tag: bool
+) -> Grammar | None:
     if calls is None and (answer is None or not before_answer or answer.kind == "structural_tag"):
         return answer
     if calls is not None and calls.is_forced:
@@ -74,7 +76,7 @@ def _grammar(answer: Grammar | None, calls: Calls | None, before_answer: str, fo
     return Grammar("structural_tag", _encode(StructuralTag(turn, rules.definitions)), tuple(strict))
 
 
-def _block(calls: Calls, rules: Rules) -> Format:
+def _block(calls: AllowedCalls, rules: Rules) -> Format:
     syntax = calls.syntax
     call = Or([_call(syntax, tool, rules) for tool in calls.tools])
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from tailrace.engine.executor import capacity, startup
+from tailrace.engine.executor import sizes, startup
 from tailrace.engine.executor.cache_layout import CacheLayout, plan_groups, widen
 from tailrace.engine.executor.kv_transfer import KvTransferWorker
 from tailrace.engine.executor.spec_decode import draft_model
@@ -243,5 +243,5 @@ def test_a_window_that_the_context_never_fills_needs_no_group_and_a_draft_model_
 
 
 def test_states_get_as_many_slots_as_are_of_use_or_fit():
-    assert [capacity.num_states(1000, 10, memory) for memory in (10**9, 50_000, 0)] == [100, 50, 4]
-    assert capacity.num_states(0, 10, 10**9) == 0
+    assert [sizes.num_states(1000, 10, memory) for memory in (10**9, 50_000, 0)] == [100, 50, 4]
+    assert sizes.num_states(0, 10, 10**9) == 0

@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 import torch
 
-from tailrace.engine.executor import capacity
+from tailrace.engine.executor import sizes
 from tailrace.engine.executor.device_copy import Fence
 from tailrace.engine.executor.pipeline import Pipeline
 from tailrace.engine.executor.warmup import warm_up
@@ -131,16 +131,16 @@ def test_a_warm_up_leaves_the_cache_as_it_was():
 
 def test_a_default_cache_holds_a_context_if_memory_allows():
     def tokens(memory):
-        return 16 * capacity.default_cpu_blocks(1000, max_model_len=8192, max_num_seqs=4, memory=memory)
+        return 16 * sizes.default_cpu_blocks(1000, max_model_len=8192, max_num_seqs=4, memory=memory)
 
     assert [tokens(memory) for memory in (10**12, 64_000_000, 20_000_000, 3_200_000)] == [32768, 16000, 8192, 1600]
 
 
 def test_a_gpu_cache_takes_what_is_free_below_the_limit():
     gib = 2**30
-    assert capacity.gpu_blocks(2**16, capacity.spare_gpu_memory(60 * gib, 80 * gib, utilization=0.75)) == 39.5 * 1024
+    assert sizes.gpu_blocks(2**16, sizes.spare_gpu_memory(60 * gib, 80 * gib, utilization=0.75)) == 39.5 * 1024
     with pytest.raises(ValueError, match="gpu-memory-utilization"):
-        capacity.gpu_blocks(2**16, capacity.spare_gpu_memory(8 * gib, 80 * gib, utilization=0.9))
+        sizes.gpu_blocks(2**16, sizes.spare_gpu_memory(8 * gib, 80 * gib, utilization=0.9))
 
 
 def test_a_memory_limit_above_the_process_counts(tmp_path):
@@ -148,7 +148,7 @@ def test_a_memory_limit_above_the_process_counts(tmp_path):
     (tmp_path / "pod/memory.max").write_text("123456\n")
     (tmp_path / "pod/app/memory.max").write_text("max\n")
     (tmp_path / "membership").write_text("0::/pod/app\n")
-    assert capacity.usable_memory(tmp_path, tmp_path / "membership") == 123456
+    assert sizes.usable_memory(tmp_path, tmp_path / "membership") == 123456
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from tailrace.engine.distributed.process_groups import Rendezvous
-from tailrace.engine.executor import capacity
+from tailrace.engine.executor import sizes
 from tailrace.engine.kernels import select_backend
 from tailrace.engine.kernels.plain import PlainBackend, PlainCache
 from tests.engine.models.rig import TINY
@@ -132,6 +132,6 @@ def test_running_out_of_memory_names_the_settings_that_help(monkeypatch):
 def test_what_others_hold_is_outside_our_share_but_still_not_free():
     def cache_gib(taken_before):
         free, total, taken_before = (count * 2**30 for count in (70 - taken_before, 80, taken_before))
-        return capacity.spare_gpu_memory(free, total, 0.5, taken_before) / 2**30
+        return sizes.spare_gpu_memory(free, total, 0.5, taken_before) / 2**30
 
     assert [cache_gib(taken_before) for taken_before in (0, 40, 60)] == [29.5, 29.5, 9.5]

@@ -16,7 +16,7 @@ from tailrace.engine.executor.structured_output.matcher import _translate, compi
 from tailrace.engine.executor.structured_output.vocabulary import Vocabulary
 from tailrace.ipc.generation import Grammar, Sampling
 from tailrace.ipc.model import ModelInfo
-from tailrace.workers.parsers.constraints import Calls, constrain
+from tailrace.workers.parsers.constraints import AllowedCalls, constrain
 from tailrace.workers.parsers.dialects.table import BARE_CALLS
 from tests.workers.parsers.reading import CALLING, every_dialect, every_syntax, named, parse, tools_with
 
@@ -107,7 +107,7 @@ class Held:
 
 
 def grammar_of(syntax, schemas=SCHEMAS, several=True, answer=None, reasoning=None):
-    calls = Calls(syntax, tools_with(**schemas), several, is_forced=answer is None)
+    calls = AllowedCalls(syntax, tools_with(**schemas), several, is_forced=answer is None)
     return constrain(Sampling(grammar=answer), reasoning, "", calls=calls).grammar
 
 
@@ -192,13 +192,15 @@ def test_a_required_call_makes_up_no_argument_unless_its_schema_invites_them():
 )
 def test_what_a_dialect_cannot_force_is_refused_by_name(function, cause):
     with pytest.raises(ValueError, match=cause):
-        constrain(Sampling(), None, "", calls=Calls(named("glm47").calls[0], [{"function": function}], True, True))
+        constrain(
+            Sampling(), None, "", calls=AllowedCalls(named("glm47").calls[0], [{"function": function}], True, True)
+        )
 
 
 def test_a_keyword_that_llguidance_lacks_is_refused_only_for_a_strict_tool(caplog):
     def held(**more):
         parameters = {"properties": {"beds": {"type": "array", "items": TEXT, "uniqueItems": True}}}
-        calls = Calls(
+        calls = AllowedCalls(
             named("glm47").calls[0], [{"function": {"name": "a", "parameters": parameters} | more}], True, True
         )
         return Held(constrain(Sampling(), None, "", calls=calls).grammar, in_trial=True)

@@ -115,7 +115,7 @@ class Adapter:
                 await resolved(asyncio.to_thread(run) if is_heavy else run())
             unlimited = {"max_tokens": None} if call.body.get("max_tokens", 0) is None else {}  # not the default, 16
             call.body = unlimited | _as_body(requests[::n], call.route, context)
-        call.adapters.append(partial(self._adapt, call.route, ids, requests, unfinished))
+        call.job_edits.append(partial(self._adapt, call.route, ids, requests, unfinished))
 
     def _adapt(self, route: str, ids: list[str], requests: list[Json], unfinished: set[str], job: Job) -> None:
         if job.n * len(job.prompts) != len(ids):
