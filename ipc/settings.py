@@ -1,15 +1,14 @@
 """Every setting of an engine, declared once.
 
 A new setting is one field of `Settings`. Its flag, variable, key in a file, `LLM` argument and line of `--help` are all
-made from its type and its `About`. A rule that involves two settings goes in `check`.
+made from its type and its `About`. A rule that involves two settings goes in `settings_check.py`.
 """
 
-import re
 from typing import Annotated, Any, Literal, Self, get_type_hints
 
 from msgspec import Meta, Struct, structs
 
-from tailrace.ipc.about import About, Scope, flag_of
+from tailrace.ipc.about import About, Scope
 
 TOKENS_PER_BLOCK = 16
 MAX_LOGPROBS = 100
@@ -35,12 +34,6 @@ _QUANTIZATION_ALIASES = {  # vLLM also names a format by the kernel that it woul
 }
 _FOR_BROWSERS = About("serving", "", Scope.SERVE, hosts="first", takes_many_words=True)
 _FOR_TLS = About("serving", "", Scope.SERVE, hosts="first", is_guard=True)
-_NEEDS = (
-    *((name, "ssl_certfile") for name in ("ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs", "ssl_ciphers")),
-    ("ssl_cert_reqs", "ssl_ca_certs"),
-    *((name, "allowed_origins") for name in ("allowed_methods", "allowed_headers", "allow_credentials")),
-)
-_ORIGIN = re.compile(r"\*|null|[A-Za-z][\w+.-]*://[^/*\s]+/?")
 
 
 class MediaLimit(Struct, frozen=True):
@@ -548,58 +541,3 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 ABOUT: dict[str, About] = {
     name: hint.__metadata__[-1] for name, hint in get_type_hints(Settings, include_extras=True).items()
 }
-
-
-def check(settings: Settings) -> None:
-    """Refuses what the type of a single field cannot rule out. Every engine passes through here before it starts."""
-    _check_guards(settings)
-    if settings.kv_cache_tokens is not None and settings.kv_cache_tokens < TOKENS_PER_BLOCK:
-        raise ValueError(f"--kv-cache-tokens must be at least {TOKENS_PER_BLOCK}, the size of one block")
-    if settings.max_model_len == 1:
-        raise ValueError("--max-model-len must be at least 2: a token of prompt and one of output")
-    if settings.replay and settings.quantization:
-        raise ValueError("--replay runs no model, so --quantization would do nothing")
-    if settings.one_shot_all_reduce and settings.batch_invariant:
-        raise ValueError(
-            "--one-shot-all-reduce adds small batches in an order of its own, so excludes --batch-invariant"
-        )
-    if settings.one_shot_all_reduce and (settings.nnodes or 1) > settings.data_parallel_size:
-        raise ValueError("--one-shot-all-reduce reads the other GPUs' memory, so needs each replica on one host")
-    if settings.data_parallel_size > 1 and (settings.kv_transfer_port is not None or settings.kv_transfer_peer):
-        raise ValueError(
-            "KV transfer is between single replicas, so --data-parallel-size excludes --kv-transfer-port and "
-            "--kv-transfer-peer: start an engine for each replica"
-        )
-    if settings.output_filter and settings.grpc_port is not None:
-        raise ValueError("gRPC answers in token ids, which cannot be filtered, so --output-filter excludes --grpc-port")
-    if settings.health_port and settings.health_port in (settings.port, settings.grpc_port) and not settings.headless:
-        raise ValueError("--health-port must differ from --port and --grpc-port")
-    if settings.lora_modules and not settings.enable_lora:
-        raise ValueError("--lora-modules needs --enable-lora")
-    if settings.replay_step_ms and not settings.replay:
-        raise ValueError("--replay-step-ms needs --replay")
-    if settings.plaintext_endpoint and not (settings.endpoint or "").startswith("tcp://"):
-        raise ValueError("--plaintext-endpoint needs an --endpoint of the form tcp://HOST:PORT")
-
-
-def _check_guards(settings: Settings) -> None:
-    """The settings that say who may connect."""
-    for name in (name for name, about in ABOUT.items() if about.is_guard):
-        value = getattr(settings, name)
-        if not all(str(each).strip() for each in (value if isinstance(value, list) else [value])):
-            raise ValueError(
-                f"{flag_of(name)} is empty, in a flag, a variable or the --config file: "
-                "give it a value, or leave it out to serve without it"
-            )
-    for name, needed in _NEEDS:
-        if getattr(settings, name) and not getattr(settings, needed):
-            raise ValueError(f"{flag_of(name)} needs {flag_of(needed)}")
-    if any("/" in host for host in settings.allowed_hosts):
-        raise ValueError("--allowed-hosts takes names such as llm.example.com, not URLs or networks")
-    if wrong := [origin for origin in settings.allowed_origins if not _ORIGIN.fullmatch(origin)]:
-        raise ValueError(f"--allowed-origins takes `*` or origins such as https://app.example.com, not {wrong[0]!r}")
-    for name in ("allowed_methods", "allowed_headers"):
-        if wrong := [word for word in getattr(settings, name) if not re.fullmatch(r"\*|[\w-]+", word)]:
-            raise ValueError(f"{flag_of(name)} takes `*` or names, with spaces between them, not {wrong[0]!r}")
-    if settings.grpc_port is not None and settings.ssl_ciphers:
-        raise ValueError("--ssl-ciphers cannot be applied to --grpc-port, whose library chooses its own")

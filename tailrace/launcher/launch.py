@@ -9,7 +9,8 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager
 
 from tailrace.ipc.control import Start
-from tailrace.ipc.settings import Settings, check
+from tailrace.ipc.settings import Settings
+from tailrace.ipc.settings_check import check
 from tailrace.launcher import head_start
 from tailrace.launcher.addresses import addresses_in, plan_ports
 from tailrace.launcher.defaults import with_defaults

@@ -9,7 +9,8 @@ import pytest
 
 from tailrace.ipc import lifeline
 from tailrace.ipc.control import Address
-from tailrace.ipc.settings import Settings, check
+from tailrace.ipc.settings import Settings
+from tailrace.ipc.settings_check import check
 from tailrace.launcher import addresses
 from tailrace.launcher.addresses import plan_ports
 from tailrace.launcher.multinode.ports import reserve_ports

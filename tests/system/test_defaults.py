@@ -1,6 +1,7 @@
 import pytest
 
-from tailrace.ipc.settings import Settings, check
+from tailrace.ipc.settings import Settings
+from tailrace.ipc.settings_check import check
 from tailrace.launcher import defaults
 
 

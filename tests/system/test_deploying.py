@@ -20,7 +20,7 @@ import yaml
 from tailrace.cli.flags import read_settings
 from tailrace.cli.main import parse
 from tailrace.ipc.probes import answer_probe
-from tailrace.ipc.settings import check
+from tailrace.ipc.settings_check import check
 from tests.servers import Server, free_port, health_port_of, starting, wait_for
 
 PATH = "/v1/completions"

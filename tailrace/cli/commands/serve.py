@@ -4,7 +4,8 @@ import argparse
 
 from tailrace.cli.flags import add_settings, read_settings
 from tailrace.ipc.about import Scope
-from tailrace.ipc.settings import Settings, check
+from tailrace.ipc.settings import Settings
+from tailrace.ipc.settings_check import check
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,7 +8,8 @@ from tailrace.cli.flags import read_settings
 from tailrace.cli.main import parse
 from tailrace.compat import vllm
 from tailrace.ipc.about import flag_of
-from tailrace.ipc.settings import Settings, check
+from tailrace.ipc.settings import Settings
+from tailrace.ipc.settings_check import check
 from tests.tailrace.cli.test_settings import settings
 
 PLAIN = Settings(model="m")

@@ -9,7 +9,8 @@ from tailrace.cli.flags import read_settings
 from tailrace.cli.main import parse
 from tailrace.compat import lmi, trtllm, vllm
 from tailrace.compat.translate import NAMES
-from tailrace.ipc.settings import ABOUT, Settings, check
+from tailrace.ipc.settings import ABOUT, Settings
+from tailrace.ipc.settings_check import check
 from tests.servers import TAILRACE
 
 WANTED = Settings(model="m", max_model_len=4096, dtype="bfloat16", trust_remote_code=True, revision="1e10")

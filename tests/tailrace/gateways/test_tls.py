@@ -16,7 +16,8 @@ from uvicorn.server import ServerState
 from tailrace.gateways.certificates import server_context
 from tailrace.gateways.http.connections import IDLE_SECONDS, PATIENCE_SECONDS, Connections
 from tailrace.gateways.http.tls import TlsConnection
-from tailrace.ipc.settings import Settings, check
+from tailrace.ipc.settings import Settings
+from tailrace.ipc.settings_check import check
 from tests.servers import SMALL, starting
 from tests.tailrace.gateways.test_connections import GET, Wire
 from tests.tailrace.replays import SENTENCE, cut

@@ -7,7 +7,8 @@ import pytest
 from tailrace import LLM, BadRequestError, OutputFilter, SamplingParams
 from tailrace.ipc.blame import LOOP, NOBODY
 from tailrace.ipc.fingerprint import difference
-from tailrace.ipc.settings import Settings, check
+from tailrace.ipc.settings import Settings
+from tailrace.ipc.settings_check import check
 from tailrace.workers.check.filters import check_filter
 from tailrace.workers.check.order import FaultError
 from tests.rig import Rig
