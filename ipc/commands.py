@@ -5,7 +5,7 @@ A socket decodes only the commands of its own union, and that decides who may gi
 | Commands                             | Given by             | Carried out by                        |
 | `ClientCommand`                      | a client             | every scheduler, through the router   |
 | `OperatorCommand`                    | the operator         | every scheduler, through the router   |
-| `ReadStatus`, `Begin`                | the router           | a scheduler                           |
+| `ReadStatus`, `Begin`, `EndWait`     | the router           | a scheduler                           |
 | `plans.RankCommand`                  | the scheduler        | every rank, in order with the steps   |
 | `control.Register`                   | the engine's owner   | every worker, through the launcher    |
 
@@ -97,6 +97,7 @@ class Pause(Command):
 
     mode: PauseMode = "abort"
     clears_cache: bool = True
+    last_awaited: int = 0  # for "wait", the router fills in the id of its newest open request
 
 
 class Resume(Command):
@@ -108,6 +109,13 @@ class Sleep(Command):
 
     level: Literal[1, 2] = 1
     mode: PauseMode = "abort"
+    last_awaited: int = 0  # as in `Pause`
+
+
+class EndWait(Command):
+    """Every request that the pauses so far were waiting for has ended. Only the router can tell: a request may still be
+    with its worker, or on its way from one replica to another.
+    """
 
 
 class WakeUp(Command):
@@ -142,5 +150,5 @@ AdapterCommand = LoadAdapter | UnloadAdapter | ListAdapters
 OperatorCommand = AdapterCommand | MaintenanceCommand | ResetPrefixCache
 ClientCommand = ResetPrefixCache | ReadKvEvents
 ClientResult = Result | KvEventsResult | AdaptersResult | EngineState
-SchedulerCommand = ClientCommand | OperatorCommand | ReadStatus | Begin
+SchedulerCommand = ClientCommand | OperatorCommand | ReadStatus | Begin | EndWait
 SchedulerResult = ClientResult | StatusResult

@@ -169,6 +169,7 @@ class Submit(_Message):
     log: list[PackedEvents] = []  # as far as the worker had it from there
     stopped_choices: list[int] = []  # by a stop string
     priority: int = 0  # see `priority`
+    router_id: int = 0  # the request's own, which tells whether it arrived before a pause
 
 
 class StopChoice(_Message):

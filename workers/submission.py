@@ -41,6 +41,7 @@ class Submission:
         self.placement = placement
         submit = replace(self.submit, request_id=placement.log_id, log=self._log.pack())
         submit.has_moved, submit.has_crashed_elsewhere = placement.has_moved, placement.has_crashed_elsewhere
+        submit.router_id = self.submit.request_id
         self._outbox.to_scheduler(placement, submit)
 
     def stop_choice(self, choice: int) -> None:

@@ -84,7 +84,7 @@ class Scheduler:
         self._compiling: dict[int, Request] = {}  # by id
         self._num_served_at_culprit = 0
         self._adapters = Adapters(self.ranks, settings.model_names)
-        self._maintenance = Maintenance(settings, self, self._event_logs, self._batcher, self.ranks)
+        self._maintenance = Maintenance(settings, self, self._batcher, self.ranks)
         wires.to_router(self._state())
 
     @property

@@ -33,10 +33,6 @@ class EventLogs:
         self._requests.setdefault(request_id, None)
         self.last_admitted = request_id
 
-    def awaits_submit(self, last_id: int) -> bool:
-        """Whether a worker is still preparing a request up to this one."""
-        return any(request is None and request_id <= last_id for request_id, request in self._requests.items())
-
     def was_released(self, request_id: int) -> bool:
         return request_id <= self.last_admitted and request_id not in self._requests
 

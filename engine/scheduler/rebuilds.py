@@ -34,6 +34,12 @@ class Rebuilds:
     def is_busy(self) -> bool:
         return bool(self._changes)
 
+    @property
+    def will_sleep(self) -> bool:
+        """Once every change has had its turn."""
+        levels = [change.sleep_level for change in self._changes if change.sleep_level is not None]
+        return [self.sleep_level, *levels][-1] > 0
+
     def add(self, change: Change) -> None:
         self._changes.append(change)
 

@@ -15,6 +15,7 @@ from tests.weights.test_scheduling import RELOAD, begin, streaming
 
 LONG = body(max_tokens=60)
 DEATHS = pytest.mark.parametrize("kill", [Rig.kill_ranks, Rig.kill_scheduler])
+WAITS = pytest.mark.parametrize("command", [commands.Pause("wait"), commands.Sleep(1, "wait")])
 
 
 def health(rig):
@@ -29,6 +30,7 @@ def quiet(rig):
 def give(rig, command):
     """Returns the list that its result is added to."""
     rig.router._replicas.run(command, (results := []).append)
+    rig.router.flush()
     return results
 
 
@@ -218,38 +220,49 @@ def test_a_replica_with_room_for_less_than_the_context_is_not_used():
     assert "too little memory" in rig.to_launcher[0].cause and health(rig) == "ready"
 
 
-def test_a_pause_that_waits_is_not_answered_as_done_while_its_requests_go_on_elsewhere():
-    answer = streaming(rig := toy(), LONG)
-    results = give(rig, commands.Pause("wait"))
-    rig.replace_scheduler()
-    rig.settle()
-    assert [result.error_status for result in results] == [503] and len(tokens(answer)) == 60
-    assert rig.ask("generate", body()).status == 503
-
-
-@pytest.mark.parametrize("command", [commands.Pause("wait"), commands.Sleep(1, "wait")])
-def test_a_pause_that_waits_outlasts_the_death_of_its_requests_ranks(command):
-    answer = streaming(rig := toy(data_parallel_size=2), LONG)
-    results = give(rig, command)
-    rig.kill_ranks(0), quiet(rig)
-    assert not results
-    rig.start(0), quiet(rig)
-    assert results[0].is_paused and len(tokens(answer)) == 60
-
-
-def test_requests_move_once_the_pause_that_awaited_them_is_overtaken():
-    answer = streaming(rig := toy(data_parallel_size=2), LONG)
-    give(rig, commands.Pause("wait")), rig.kill_ranks(0), quiet(rig)
-    rig.operate(commands.Resume()), quiet(rig)
+@DEATHS
+@WAITS
+@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("comes_first", [True, False])
+def test_a_pause_that_waits_outlasts_a_death_and_answers_when_its_requests_have_ended(kill, command, size, comes_first):
+    answer = streaming(rig := toy(data_parallel_size=size), LONG)
+    results = give(rig, command) if comes_first else None
+    kill(rig, 0)
+    if size == 1:
+        quiet(rig)
+    results = results if comes_first else give(rig, command)
+    late = rig.submit("generate", body())
+    if size == 1:
+        quiet(rig), rig.start()
+    rig.run_until(lambda: results or answer.ends)
     assert len(tokens(answer)) == 60
+    rig.start(), rig.settle()
+    assert [result.error for result in results] == [None]
+    for replica in rig.replicas:
+        replica.scheduler._maintenance.run(commands.ReadEngineState(), results.append)
+    assert {(each.is_paused, each.is_sleeping) for each in results} == {(True, isinstance(command, commands.Sleep))}
+    assert late.status == 503
 
 
-def test_a_sleep_that_waits_is_refused_while_requests_have_no_scheduler():
-    answer = streaming(rig := toy(), LONG)
-    rig.kill_scheduler(), quiet(rig)
+@WAITS
+def test_a_pause_that_waits_lets_a_request_finish_that_has_no_replica_yet(command):
+    rig = toy(data_parallel_size=2)
+    rig.kill_worker(*rig.workers), quiet(rig)
+    early = rig.submit("generate", LONG)
+    quiet(rig)
+    results, late = give(rig, command), rig.submit("generate", LONG)
+    quiet(rig)
+    assert not results
+    rig.add_worker(), rig.settle()
+    assert (results[0].error, len(tokens(early)), late.status) == (None, 60, 503)
+
+
+def test_a_sleep_that_is_overtaken_while_it_waits_puts_no_replica_to_sleep():
+    streaming(rig := toy(data_parallel_size=2), LONG)
     results = give(rig, commands.Sleep(1, "wait"))
-    rig.start(), quiet(rig)
-    assert results[0].error_status == 503 and len(tokens(answer)) == 60
+    rig.run(30), rig.operate(commands.Pause("keep")), rig.replace_scheduler(1), quiet(rig)
+    assert results[0].error_status == 409
+    assert not any(each.scheduler._maintenance._rebuilds.sleep_level for each in rig.replicas)
 
 
 def test_a_worker_does_not_blame_the_network_while_its_requests_wait_for_a_new_scheduler():
@@ -284,19 +297,24 @@ def test_after_any_commands_and_deaths_every_replica_is_in_one_state(seed):
     chance, rig = random.Random(seed), toy(data_parallel_size=2, enable_lora=True, race=seed)
     choices = [commands.Pause("keep"), commands.Resume(), commands.Sleep(1, "keep"), commands.WakeUp(), RELOAD]
     choices += [commands.LoadAdapter(name, "/folder", replaces=True) for name in "ab"] + [commands.UnloadAdapter("a")]
+    choices += [commands.Pause("wait"), commands.Sleep(1, "wait")]
     answer = rig.submit("generate", LONG)
     for _ in range(20):
         begin(rig, chance.choice(choices))
         rig.run(chance.randrange(40))
         (rig.kill_scheduler if chance.random() < 0.2 else rig.start)(chance.randrange(2))
-    for command in (None, None, None, commands.WakeUp(), commands.Resume()):
+    for _ in range(3):
         rig.start(0), rig.start(1), quiet(rig)
-        assert command is None or rig.operate(command).error is None
-    rig.settle()
 
     def state(scheduler):
         adapters = {name: each.id for name, each in scheduler._adapters._by_name.items()}
-        return adapters, scheduler._batcher.weight_version, scheduler._maintenance._rebuilds._weights
+        mode, rebuilds = scheduler._maintenance._mode, scheduler._maintenance._rebuilds
+        return adapters, scheduler._batcher.weight_version, rebuilds._weights, rebuilds.sleep_level, mode
 
     assert state(rig.replicas[0].scheduler) == state(rig.replicas[1].scheduler)
+    for command in (commands.WakeUp(), commands.Resume()):
+        results = give(rig, command)
+        rig.run_until(results.__len__)
+        assert results[0].error is None
+    rig.settle()
     assert tokens(answer) == tokens(toy().ask("generate", LONG)) and not rig.router._num_commands

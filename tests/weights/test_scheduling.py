@@ -105,6 +105,15 @@ def test_it_wakes_when_both_parts_have_been_named():
     assert not state.is_sleeping and not state.is_paused and rig.ask("generate", body()).status == 200
 
 
+def test_waking_does_not_end_a_pause_that_was_asked_for_meanwhile():
+    (rig := toy()).operate(commands.Sleep(2))
+    for command in commands.WakeUp(), commands.Pause("keep"):
+        rig.scheduler.from_router(command)
+    rig.scheduler.step(), rig.run(1000)
+    state = rig.operate(commands.ReadEngineState())
+    assert (state.is_sleeping, state.is_paused) == (False, True)
+
+
 def test_an_engine_that_exchanges_kv_blocks_keeps_its_weights():
     assert "exchanges KV blocks" in toy(kv_transfer_port=1).operate(RELOAD).error
 

@@ -49,10 +49,6 @@ class Broadcast:
         self._pending: dict[int, _Pending] = {}
         self._catching_up: dict[Replica, dict[int, SchedulerCommand]] = {}
 
-    @property
-    def is_awaiting_requests(self) -> bool:
-        return any(awaits_requests(pending.command) for pending in self._pending.values())
-
     def presume(self, command: commands.LoadAdapter) -> None:
         """It stands from the launch on, and no replica serves without it."""
         self.standing.note_success(replace(command, id=next(self._ids)), Result(0))
@@ -67,8 +63,9 @@ class Broadcast:
         self.settle()
 
     def catch_up(self, replica: Replica) -> None:
-        """For a new scheduler."""
-        standing = self._catching_up[replica] = self.standing.by_id
+        """For a new scheduler. It may serve before a pause has finished waiting, since that may wait for it to."""
+        standing = self.standing.by_id
+        self._catching_up[replica] = {key: command for key, command in standing.items() if not awaits_requests(command)}
         pending = {command_id: each.command for command_id, each in self._pending.items()}
         for _, command in sorted((pending | standing).items()):
             replica.command(command)
@@ -90,11 +87,8 @@ class Broadcast:
 
     def forget(self, replica: Replica) -> None:
         """Its scheduler is gone. The next is given the commands that are still open."""
-        for command_id, pending in list(self._pending.items()):
+        for pending in self._pending.values():
             pending.results.pop(replica.index, None)
-            if awaits_requests(pending.command):
-                problem = "a scheduler died while its requests were awaited, and they go on elsewhere: ask again"
-                self._pending.pop(command_id).on_done({replica.index: Result(command_id, problem, 503)})
         self.settle()
 
     def settle(self) -> None:

@@ -183,7 +183,7 @@ class Router:
             self._deliver(mailbox)
         if self._stalled or self._budget.num_unread:
             self._budget.num_unread = sum(mailbox.num_unsent_bytes for mailbox in self._stalled)
-        self._replicas.send_ledgers()
+        self._replicas.flush()
         if self._is_draining and not self._open and not self._due and not self.request_log.awaits_reports:
             self._wires.to_launcher(control.Drained())
 

@@ -4,6 +4,7 @@ A request's log is in two places: its scheduler and its worker. When either dies
 request is never taken from a live scheduler while its worker may lack the log.
 """
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -49,9 +50,12 @@ class Placements:
         return sum(each.wish is not None and each.assign.placement is None for each in self._requests.values())
 
     @property
-    def has_displaced(self) -> bool:
-        """Some request has lost its scheduler, and has no other yet."""
-        return any(each.has_moved and each.assign.placement is None for each in self._requests.values())
+    def newest_id(self) -> int:
+        """Of the open requests, or 0."""
+        return next(reversed(self._requests), 0)
+
+    def has_any_up_to(self, request_id: int) -> bool:
+        return next(iter(self._requests), math.inf) <= request_id
 
     def waiting_longer_than(self, seconds: float) -> list[int]:
         """Requests that no replica has had yet. A scheduler limits the wait of those that it has."""
@@ -101,15 +105,14 @@ class Placements:
                     culprits.append(request_id)
         return culprits
 
-    def fail_over(self, *, may_move: bool) -> None:
+    def fail_over(self) -> None:
         """Call when a replica has begun or ceased to serve. While none serves, requests stay where they are."""
         if not (serving := self._serving()):
             return
         pinned = {log_id for replica in self._replicas for log_id in replica.pinned}
         for request in self._requests.values():
             if placement := request.assign.placement:
-                is_held = not may_move or placement.log_id in pinned or not request.has_log_at_worker
-                if placement.replica in serving or is_held:
+                if placement.replica in serving or placement.log_id in pinned or not request.has_log_at_worker:
                     continue
                 self._replicas[placement.replica].ledger.moved.append(placement.log_id)
                 self._unplace(request, placement)

@@ -37,6 +37,7 @@ class Replicas:
         self._replicas = [Replica(index, to_scheduler) for index in range(count)]
         self._workers, self._to_launcher, self._end_request = workers, to_launcher, end_request
         self._max_model_len: int | None = None  # None until the engine starts
+        self._last_awaited: int | None = None  # the newest of the requests that a pause is waiting for
         self._tally = Tally(count)
         self._broadcast = Broadcast(self._replicas, self._restart)
         self.placements = Placements(self._replicas, workers.announce_placement)
@@ -57,7 +58,7 @@ class Replicas:
                 self._restart(replica, message.error)
             else:
                 replica.phase = Phase.UP
-                self._fail_over()
+                self.placements.fail_over()
         self._begin_those_that_can()
 
     def lose_scheduler(self, lost: control.SchedulerLost) -> None:
@@ -70,17 +71,21 @@ class Replicas:
             replica.is_retired = replica.index in indices
         self._broadcast.settle()
 
-    def send_ledgers(self) -> None:
+    def flush(self) -> None:
         for replica in self._replicas:
             replica.send_ledger()
+        if self._last_awaited is not None and not self.placements.has_any_up_to(self._last_awaited):
+            self._last_awaited = None
+            self._broadcast.give(commands.EndWait(), lambda results: None)
 
     def run(self, command: commands.ClientCommand | commands.OperatorCommand, reply: Callable[[Result], None]) -> None:
         if isinstance(command, commands.ReadKvEvents):
             self._read_kv_events(command, reply)
         elif self._max_model_len is None and not isinstance(command, commands.ClientCommand):
             reply(Result(command.id, "the engine is still starting", 503))
-        elif awaits_requests(command) and self.placements.has_displaced:
-            reply(Result(command.id, "a scheduler has died, and its requests wait for another: ask again", 503))
+        elif isinstance(command, commands.Pause | commands.Sleep) and awaits_requests(command):
+            self._last_awaited = self.placements.newest_id
+            self._broadcast.give(replace(command, last_awaited=self._last_awaited), partial(self._answer, reply))
         else:
             self._broadcast.give(command, partial(self._answer, reply))
 
@@ -105,12 +110,6 @@ class Replicas:
             result.folders = self._broadcast.standing.adapter_folders
             self._workers.announce(pool.Adapters(result.folders))
         reply(result)
-        if result.error:  # perhaps a pause that was overtaken, and had kept requests from moving
-            self._fail_over()
-
-    def _fail_over(self) -> None:
-        """Each replica awaits its own requests, so one that moved during such a pause would be awaited by none."""
-        self.placements.fail_over(may_move=not self._broadcast.is_awaiting_requests)
 
     def _read_kv_events(self, command: commands.ReadKvEvents, reply: Callable[[Result], None]) -> None:
         if len(self._replicas) > 1:
@@ -137,7 +136,7 @@ class Replicas:
             replica.in_crashed_step = set(state.in_crashed_step)
             if state.max_model_len is None:
                 self.placements.forget_cache(replica)
-            self._fail_over()
+            self.placements.fail_over()
 
     def _begin_those_that_can(self) -> None:
         loaded = {
@@ -169,4 +168,4 @@ class Replicas:
             log.error("a request is given up: %s", _CRASHED.message)
             self._end_request(request_id, _CRASHED)
         self._broadcast.forget(replica)
-        self._fail_over()
+        self.placements.fail_over()

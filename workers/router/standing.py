@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from tailrace.ipc import commands
 
-PauseCommand = commands.Pause | commands.Resume | commands.Sleep | commands.WakeUp
+PauseCommand = commands.Pause | commands.Resume | commands.Sleep | commands.EndWait | commands.WakeUp
 
 
 class Standing:
