@@ -21,25 +21,30 @@ class PackedWeights:
     """The files of one model. With none, or on another back end, a load packs into private memory."""
 
     def __init__(self, files: Sequence[int] = ()) -> None:
-        self._files = files
-        self._leases = weakref.WeakValueDictionary[int, object]()  # by file, while a model stands on it
+        self._free, self._pid = set(files), os.getpid()  # no model of this process stands on those
 
     @contextmanager
     def loading(self, backend: Backend, folder: str, dummy: bool) -> Iterator[None]:
         """Within the block, the back end maps the matrices kept of this folder, or keeps those that it packs."""
-        free = [file for file in self._files if file not in self._leases]
-        if not (free and isinstance(backend, CpuBackend) and has_shared_huge_pages()):
+        if not (self._free and isinstance(backend, CpuBackend)):
             yield
             return
         key = sha256(f"{folder!a} {fingerprint(folder, dummy)} {backend.build}".encode()).digest()
-        chosen, *others = sorted(free, key=lambda file: not holds(file, key))
+        chosen, *others = sorted(self._free, key=lambda file: not holds(file, key))
         for file in others:  # what a rank left that died while it had two sets of weights
             os.ftruncate(file, 0)
         arena = KeptArena(chosen, key, backend.num_threads)
-        self._leases[chosen] = arena.lease
+        self._free.remove(chosen)
+        weakref.finalize(arena.lease, self._release, chosen).atexit = False
         with backend.packing_into(arena):
             yield
         arena.seal()
+
+    def _release(self, file: int) -> None:
+        """Once the model has been collected, as it is after a reload or for a sleep. A death does not call it."""
+        if os.getpid() == self._pid:  # a fork that collects its copy must not take the weights from its parent
+            os.ftruncate(file, 0)
+            self._free.add(file)
 
 
 class RankFiles:
@@ -53,7 +58,8 @@ class HostFiles:
     """
 
     def __init__(self, start: Start) -> None:
-        self._files = [[new_file() for _ in range(3)] for _ in range(start.num_local_ranks)]
+        count = 3 if has_shared_huge_pages() else 0
+        self._files = [[new_file() for _ in range(count)] for _ in range(start.num_local_ranks)]
 
     def take(self, start: Start) -> RankFiles:
         """In a forked rank. It closes the others' files, or it would hold their memory after the fork server's end."""

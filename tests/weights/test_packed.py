@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from tailrace.engine.executor.packed_weights import RankFiles
+from tailrace.engine.executor.packed_weights import PackedWeights, RankFiles
 from tailrace.engine.executor.startup import load_rank
 from tailrace.engine.kernels import memory
 from tailrace.engine.kernels.cpu import kept
@@ -61,7 +61,8 @@ def host(monkeypatch):
     monkeypatch.setattr(Packer, "_fill", fill)
     monkeypatch.setattr(StoredTensor, "read_ahead", lambda *_: setattr(host, "num_read", host.num_read + 1))
     # A model that is collected after the test must not empty whatever file has its number by then.
-    monkeypatch.setattr(kept, "_empty_if_ours", lambda *given, real=kept._empty_if_ours: host.opened and real(*given))
+    release = PackedWeights._release
+    monkeypatch.setattr(PackedWeights, "_release", lambda *arguments: host.opened and release(*arguments))
     yield host
     while host.opened:
         os.close(host.opened.pop())
@@ -135,6 +136,12 @@ def test_a_rank_that_dies_while_it_packs_leaves_nothing_that_is_taken_for_weight
     assert host.num_sets() == 1
     engine.replace_rank()
     assert engine.together(WORK) == expected and host.num_packed
+
+
+def test_pages_that_were_made_ready_and_not_needed_are_freed(host, monkeypatch):
+    monkeypatch.setattr(memory, "SLAB_BYTES", 16 * memory.HUGE_PAGE_BYTES)
+    engine = engine_of(tiny_llama()[0])
+    assert engine.rank and sum(os.fstat(file).st_blocks for file in host.files) * 512 < 2 * memory.HUGE_PAGE_BYTES
 
 
 def write_with_the_same_time(folder):

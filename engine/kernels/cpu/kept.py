@@ -2,29 +2,27 @@
 
 The file has a header, the arena's slabs, and an index of the matrices in the order in which they were packed. The
 header is written last, so what a process left unfinished is never taken for weights. Finished weights are read-only,
-so a process that goes astray cannot damage them for the next. A file is emptied once its weights are no longer in use.
+so a process that goes astray cannot damage them for the next.
 """
 
 import ctypes
-import errno
 import mmap
 import os
 import struct
 import sys
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache
 
 import msgspec
 import torch
 from torch import Tensor
 
+from tailrace.engine.kernels.cpu.huge_pages import PageSupply, back_with_huge_pages, collapse
 from tailrace.engine.kernels.cpu.unpacked import Layout
 from tailrace.engine.kernels.memory import HUGE_PAGE_BYTES, HugePageArena
 
 _HEADER = struct.Struct("2q32s")  # the index's offset and size, and the key
-_MFD_CLOEXEC, _MAP_FIXED, _MADV_POPULATE_READ, _MADV_COLLAPSE = 1, 0x10, 22, 25
+_MFD_CLOEXEC, _MAP_FIXED = 1, 0x10
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -49,35 +47,28 @@ class KeptArena(HugePageArena):
         super().__init__()
         self.kept, self.shapes = _read_index(file) if holds(file, key) else None, list[MatrixShape]()
         self._file, self._key, self._file_size = file, key, HUGE_PAGE_BYTES
-        self._slabs: list[tuple[int, int]] = []  # the address and size of each
-        self._backed_until = 0  # an address in the last slab
+        self._slabs: list[Tensor] = []  # those in the file
+        self._supply: PageSupply | None = None  # of the slab that is being packed into
         self._is_whole = True  # every slab is in the file
-        self._num_threads, self._threads = num_threads, ThreadPoolExecutor(num_threads, "huge pages")
+        self._threads = ThreadPoolExecutor(num_threads, "huge pages")
         self.lease = _Lease()
-        weakref.finalize(self.lease, _empty_if_ours, file, os.getpid()).atexit = False
         if self.kept is None:
             os.ftruncate(file, 0)
 
     def zeros(self, num_bytes: int) -> Tensor:
         """Of kept weights, it is not zeros but what was written there."""
         taken = super().zeros(num_bytes)
-        end = taken.data_ptr() + len(taken)
-        if self._is_whole and end > self._backed_until:
-            self._back(range(self._backed_until, end, HUGE_PAGE_BYTES))
+        if self._supply:
+            self._supply.take(len(taken))
         return taken
-
-    def _back(self, pages: range) -> None:
-        """New pages are shared out among threads, which clear them sooner and spread them over the NUMA nodes."""
-        share = len(pages) if self.kept else -(-len(pages) // self._num_threads)
-        shares = [pages[first : first + share] for first in range(0, len(pages), share)]
-        list((self._threads.map if len(shares) > 1 else map)(_back_with_huge_pages, shares))
-        self._backed_until = pages[-1] + HUGE_PAGE_BYTES
 
     def seal(self) -> None:
         """After the last matrix."""
+        self._close_slab()
         self._threads.shutdown()
-        for address, size in self._slabs:
-            _libc.mprotect(ctypes.c_void_p(address), ctypes.c_size_t(size), mmap.PROT_READ)
+        for slab in self._slabs:
+            collapse(slab)  # in case there were no huge pages to be had at the first try
+            _libc.mprotect(ctypes.c_void_p(slab.data_ptr()), ctypes.c_size_t(len(slab)), mmap.PROT_READ)
         if self.kept is not None and self.kept != self.shapes:
             raise ValueError("the model has fewer matrices than when its weights were packed")
         if self.kept is None and self._is_whole:
@@ -87,6 +78,7 @@ class KeptArena(HugePageArena):
                     os.pwrite(self._file, _HEADER.pack(self._file_size, len(index), self._key), 0)
 
     def _new_slab(self, num_bytes: int) -> Tensor:
+        self._close_slab()
         num_bytes += -num_bytes % HUGE_PAGE_BYTES
         if self.kept is None and self._is_whole:
             try:
@@ -97,9 +89,14 @@ class KeptArena(HugePageArena):
             return super()._new_slab(num_bytes)
         slab = _map(self._file, self._file_size, num_bytes, self.lease)
         self._file_size += num_bytes
-        self._slabs.append((slab.data_ptr(), num_bytes))
-        self._backed_until = slab.data_ptr()
+        self._slabs.append(slab)
+        self._supply = PageSupply(slab, self._threads) if self.kept is None else None
         return slab
+
+    def _close_slab(self) -> None:
+        if self._supply:
+            self._supply.close()
+        self._supply = None
 
 
 def new_file() -> int:
@@ -115,18 +112,16 @@ def holds(file: int, key: bytes) -> bool:
     return len(header) == _HEADER.size and header.endswith(key)
 
 
-@cache
 def has_shared_huge_pages() -> bool:
     """Linux gives them on request since 6.1. Without them, kept weights would slow every step with TLB misses."""
     if sys.platform != "linux":
         return False
-    with open(new_file(), "wb") as file:
-        try:
+    try:
+        with open(new_file(), "wb") as file:
             file.truncate(HUGE_PAGE_BYTES)
-        except OSError:
-            return False
-        page = _map(file.fileno(), 0, HUGE_PAGE_BYTES, _Lease())
-        return _back_with_huge_pages(range(page.data_ptr(), page.data_ptr() + 1))
+            return back_with_huge_pages(_map(file.fileno(), 0, HUGE_PAGE_BYTES, _Lease()))
+    except OSError:  # a sandbox may forbid files in memory
+        return False
 
 
 class _Lease:
@@ -149,22 +144,6 @@ def _map(file: int, offset: int, num_bytes: int, lease: _Lease) -> Tensor:
     return slab
 
 
-def _back_with_huge_pages(pages: range) -> bool:
-    """False if the system never does. Where it has none free, small pages serve, as they do for private memory.
-
-    Most systems ignore MADV_HUGEPAGE for shared memory, but collapse on request any range that has a page in it.
-    """
-    for address in pages:
-        _libc.madvise(ctypes.c_void_p(address), ctypes.c_size_t(mmap.PAGESIZE), _MADV_POPULATE_READ)
-    has_failed = _libc.madvise(ctypes.c_void_p(pages[0]), ctypes.c_size_t(len(pages) * HUGE_PAGE_BYTES), _MADV_COLLAPSE)
-    return not has_failed or ctypes.get_errno() != errno.EINVAL
-
-
 def _read_index(file: int) -> list[MatrixShape]:
     offset, size, _ = _HEADER.unpack(os.pread(file, _HEADER.size, 0))
     return msgspec.msgpack.decode(os.pread(file, size, offset), type=list[MatrixShape])
-
-
-def _empty_if_ours(file: int, pid: int) -> None:
-    if os.getpid() == pid:  # a fork that collects its copy of a model must not take the weights from its parent
-        os.ftruncate(file, 0)
