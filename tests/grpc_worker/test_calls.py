@@ -312,3 +312,8 @@ def test_the_api_key_guards_all_but_health_and_a_shutdown_is_unavailable():
         assert next(watch).status == health_pb2.HealthCheckResponse.NOT_SERVING
         assert failure(lambda: list(server.stub.Generate(request(), metadata=key)))[0] == "UNAVAILABLE"
         assert failure(lambda: list(stream))[0] == "UNAVAILABLE"
+
+
+def test_the_headers_of_priority_reach_the_worker_as_metadata(server):
+    with pytest.raises(grpc.RpcError, match="x-tailrace-background must be 0 or 1"):
+        list(server.stub.Generate(request(), metadata=[("x-tailrace-background", "2")], timeout=SECONDS))
