@@ -190,9 +190,9 @@ def test_a_reload_waits_for_a_replica_that_is_restarting_and_not_for_one_that_is
     rig.kill_scheduler(1), rig.kill_scheduler(2), quiet(rig)
     assert rig.operate(commands.Pause("keep")).is_paused
     begin(rig, RELOAD), rig.start(1), quiet(rig)
-    assert rig.router._num_commands
+    assert rig.router._mailboxes._num_commands
     rig.router.from_launcher(control.Roster([], {}, has_started=True, retired=[2])), rig.router.flush()
-    assert not rig.router._num_commands and rig.replicas[1].scheduler._batcher.weight_version == "1"
+    assert not rig.router._mailboxes._num_commands and rig.replicas[1].scheduler._batcher.weight_version == "1"
     assert [each.health for each in rig.status().replicas] == ["ready", "ready", "failed"]
 
 
@@ -317,4 +317,4 @@ def test_after_any_commands_and_deaths_every_replica_is_in_one_state(seed):
         rig.run_until(results.__len__)
         assert results[0].error is None
     rig.settle()
-    assert tokens(answer) == tokens(toy().ask("generate", LONG)) and not rig.router._num_commands
+    assert tokens(answer) == tokens(toy().ask("generate", LONG)) and not rig.router._mailboxes._num_commands

@@ -135,4 +135,4 @@ def test_any_order_of_commands_and_deaths_loses_no_token_and_answers_every_comma
         assert rig.operate(command).error is None
     rig.settle()
     assert [tokens(answer) for answer in answers] == [tokens(toy().ask("generate", body(max_tokens=12)))] * 9
-    assert not rig.router._num_commands and not rig.rank.running
+    assert not rig.router._mailboxes._num_commands and not rig.rank.running

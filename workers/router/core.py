@@ -7,7 +7,6 @@ chunk is out. With those, any worker can take it over. Only `_close` ends a requ
 import logging
 import secrets
 import time
-from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,7 +14,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from tailrace.ipc import client, commands, control, pool
-from tailrace.ipc.budget import ALLOWANCE_BYTES, admission_limit, in_mib, transit_limit
+from tailrace.ipc.budget import ALLOWANCE_BYTES, admission_limit, in_mib
 from tailrace.ipc.client import End, Error, Head
 from tailrace.ipc.codec import UndecodableError
 from tailrace.ipc.priority import BACKGROUND_HEADER, waited_too_long
@@ -24,7 +23,7 @@ from tailrace.ipc.settings import Settings
 from tailrace.ipc.sockets import Sent
 from tailrace.ipc.status import ReplicaStatus, SchedulerStatus, Status
 from tailrace.workers.router.budget import Budget
-from tailrace.workers.router.mailbox import Mailbox
+from tailrace.workers.router.mailbox import UNREAD, Mailbox, Mailboxes
 from tailrace.workers.router.pool import Pool
 from tailrace.workers.router.replicas import Replicas
 from tailrace.workers.router.request_log.core import RequestLog, Tracer
@@ -33,10 +32,7 @@ from tailrace.workers.router.verdicts import Record, judge
 log = logging.getLogger(__name__)
 _MAX_WRAPPING_BYTES = 16  # that msgpack puts around a gateway's body
 _MAX_HEADER_CHARACTERS = 2**17
-_STALLED_BEATS = 40  # a gateway that has read nothing for so long has been replaced already
 _ABORTED = Error(499, "the client aborted the request")
-_GONE = Error(499, "the client has gone")
-_UNREAD = Error(408, "the client left its responses unread")
 
 
 @dataclass(frozen=True)
@@ -73,9 +69,7 @@ class Router:
         self._open: dict[int, _Open] = {}
         self._last_id = 0
         self._budget = Budget(settings.request_memory_bytes)
-        self._mailboxes: dict[bytes, Mailbox] = {}
-        self._due: set[Mailbox] = set()
-        self._stalled: dict[Mailbox, int] = {}  # each with its number of beats since, the longest stalled first
+        self._mailboxes = Mailboxes(settings, self._budget, wires.to_client, self._close)
         self._replicas = Replicas(
             settings.data_parallel_size, adapters, self._pool, wires.to_scheduler, wires.to_launcher, self._close
         )
@@ -83,28 +77,27 @@ class Router:
         self.request_log = RequestLog(settings, wires.tracer)
         self._placements.on_placed = self.request_log.placed
         self._placements.on_scheduler_lost = self.request_log.lose_scheduler
-        self._num_commands: Counter[bytes] = Counter()  # that are yet to be answered, by client
         self._roster = control.Roster([], {}, has_started=False)
         self._is_draining = False
         self._failure: str | None = None
 
     @property
     def has_unsent(self) -> bool:
-        return bool(self._due)
+        return bool(self._mailboxes.due)
 
     def from_client(self, peer: bytes, message: client.FromClient) -> None:
-        mailbox = self._mailbox(peer)
+        mailbox = self._mailboxes.of(peer)
         match message:
             case client.Request() if message.id in mailbox.request_ids:
                 mailbox.post(client.Unreadable(f"the id {message.id} is that of a request still open"))
             case client.Request():
                 self._admit(mailbox, message)
             case client.Abort() if message.id in mailbox.request_ids:
-                self._close(mailbox.request_ids[message.id], _UNREAD if message.is_unread else _ABORTED)
+                self._close(mailbox.request_ids[message.id], UNREAD if message.is_unread else _ABORTED)
             case client.HealthQuery():
                 mailbox.post(client.HealthReply(message.id, self._health()))
             case client.StatusQuery():
-                self._num_commands[peer] += 1
+                self._mailboxes.expect_answer(peer)
                 self._replicas.read_status(partial(self._answer_status, peer, message.id))
             case client.Answered() if self._is_operator(message.key):
                 self.request_log.answered_by_gateway(message)
@@ -119,7 +112,7 @@ class Router:
                 self._run(peer, message.id, message)
 
     def from_unreadable_client(self, peer: bytes, error: UndecodableError) -> None:
-        mailbox = self._mailbox(peer)
+        mailbox = self._mailboxes.of(peer)
         mailbox.post(client.Unreadable(str(error)))
         request_id = client.id_of_malformed_request(error.frame)
         if request_id is not None and request_id not in mailbox.request_ids:
@@ -158,50 +151,25 @@ class Router:
                     self._close(request_id, Error(503, message.message))
 
     def beat(self) -> None:
-        """Send clients a heartbeat. It also finds those that have gone, which ZeroMQ reports only on a send."""
-        for mailbox in self._mailboxes.values():
-            if not mailbox.num_unsent_bytes:
-                mailbox.post(client.Chunks())
-                self._due.add(mailbox)
+        self._mailboxes.send_heartbeats()
         self.request_log.tick()
         if seconds := self._settings.max_queue_time:
             for request_id in self._placements.waiting_longer_than(seconds):
                 self._close(request_id, Error(429, waited_too_long(seconds)))
-        excess = self._budget.num_unread - transit_limit(self._settings.request_memory_bytes)
-        for mailbox, num_beats in list(self._stalled.items()):
-            self._stalled[mailbox] += 1
-            if excess > 0 and num_beats >= _STALLED_BEATS:
-                log.warning("a client has stalled: %d bytes for it are dropped", mailbox.num_unsent_bytes)
-                excess -= mailbox.num_unsent_bytes
-                for request_id in list(mailbox.request_ids.values()):
-                    self._close(request_id, _UNREAD)
-                self._forget(mailbox)
+        self._mailboxes.drop_stalled()
 
     def flush(self) -> None:
-        due, self._due = self._due, set()
-        for mailbox in due:
-            self._deliver(mailbox)
-        if self._stalled or self._budget.num_unread:
-            self._budget.num_unread = sum(mailbox.num_unsent_bytes for mailbox in self._stalled)
+        self._mailboxes.flush()
         self._replicas.flush()
-        if self._is_draining and not self._open and not self._due and not self.request_log.awaits_reports:
+        if self._is_draining and not self._open and not self.has_unsent and not self.request_log.awaits_reports:
             self._wires.to_launcher(control.Drained())
 
     def _is_operator(self, key: bytes) -> bool:
         return bool(key) and secrets.compare_digest(key, self._operator_key)
 
-    def _mailbox(self, peer: bytes) -> Mailbox:
-        mailbox = self._mailboxes.get(peer) or self._mailboxes.setdefault(peer, Mailbox(peer))
-        self._due.add(mailbox)
-        return mailbox
-
     def _run(self, peer: bytes, client_id: int, command: commands.ClientCommand | commands.OperatorCommand) -> None:
-        self._num_commands[peer] += 1
-        self._replicas.run(command, lambda result: self._answer(peer, replace(result, id=client_id)))
-
-    def _answer(self, peer: bytes, answer: commands.Result | client.StatusReply) -> None:
-        self._num_commands -= Counter([peer])
-        self._mailbox(peer).post(answer)
+        self._mailboxes.expect_answer(peer)
+        self._replicas.run(command, lambda result: self._mailboxes.answer(peer, replace(result, id=client_id)))
 
     def _admit(self, mailbox: Mailbox, request: client.Request) -> None:
         refusal, num_bytes = self._refusal(request), max(ALLOWANCE_BYTES, pool.BODY_COPIES * len(request.body))
@@ -261,7 +229,7 @@ class Router:
             self._close(claim.request_id, self._no_room_for(claim.num_bytes))
 
     def _forward(self, output: pool.Output) -> None:
-        find, mark_due = self._open.get, self._due.add
+        find, mark_due = self._open.get, self._mailboxes.due.add
         for head in output.heads:
             if request := find(head.id):
                 request.mailbox.chunks.heads.append(Head(request.client_id, head.content_type))
@@ -306,35 +274,7 @@ class Router:
         self.request_log.ended(request.assign, request.arrived_at, error, by_worker=by_worker)
         del request.mailbox.request_ids[request.client_id]
         request.mailbox.chunks.ends.append(End(request.client_id, error))
-        self._due.add(request.mailbox)
-
-    def _deliver(self, mailbox: Mailbox) -> None:
-        limit = self._settings.max_unread_bytes
-        num_behind = mailbox.num_unsent_bytes  # without the new output, or one large response would pass the limit
-        outcome = mailbox.deliver(self._wires.to_client)
-        is_flooding = outcome is Sent.FULL and num_behind > limit and mailbox.num_unsent_bytes > 8 * limit
-        if outcome is Sent.GONE or (outcome is Sent.FULL and num_behind > limit):
-            error = _GONE if outcome is Sent.GONE else Error(408, f"the client left more than {limit} bytes unread")
-            for request_id in list(mailbox.request_ids.values()):
-                self._close(request_id, error)
-        if is_flooding:
-            log.warning("a client sends but does not read: %d bytes for it are dropped", mailbox.num_unsent_bytes)
-        if outcome is Sent.FULL and not is_flooding:
-            self._due.add(mailbox)
-            self._stalled.setdefault(mailbox, 0)
-        elif mailbox.request_ids or (outcome is Sent.QUEUED and self._awaits_command(mailbox)):
-            self._stalled.pop(mailbox, None)
-        else:
-            self._forget(mailbox)
-
-    def _awaits_command(self, mailbox: Mailbox) -> bool:
-        """Loading may take minutes, and without heartbeats the client would take the engine for dead."""
-        return mailbox.peer in self._num_commands
-
-    def _forget(self, mailbox: Mailbox) -> None:
-        self._due.discard(mailbox)
-        self._stalled.pop(mailbox, None)
-        del self._mailboxes[mailbox.peer]
+        self._mailboxes.due.add(request.mailbox)
 
     def _health(self) -> client.Health:
         if self._failure:
@@ -367,7 +307,7 @@ class Router:
             lengths=scheduler.lengths,
             failures={route: dict(counts) for route, counts in self.request_log.failures.items()},
         )
-        self._answer(peer, client.StatusReply(client_id, status))
+        self._mailboxes.answer(peer, client.StatusReply(client_id, status))
 
 
 def _yields(headers: Mapping[str, str]) -> bool:

@@ -89,7 +89,7 @@ def test_responses_that_stalled_clients_leave_unread_are_counted_and_the_oldest_
     assert (lone.statuses(b"large"), lone.statuses(b"small")) == ([429], [])
     for _ in range(41):
         lone.router.beat(), lone.router.flush()
-    assert [mailbox.peer for mailbox in lone.router._stalled] == [b"7", b"8"] and len(lone.router._open) == 3
+    assert [mailbox.peer for mailbox in lone.router._mailboxes._stalled] == [b"7", b"8"] and len(lone.router._open) == 3
     lone.request(b"later", body=b"x" * 100_000)
     assert lone.statuses(b"later") == []
 
