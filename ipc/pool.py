@@ -46,7 +46,7 @@ class Placement(Struct, frozen=True, array_like=True):
     has_crashed_elsewhere: bool = False  # both as in `Submit`
 
 
-class Wish(Struct, frozen=True, array_like=True):
+class RoutingInfo(Struct, frozen=True, array_like=True):
     """A request that has no placement is prepared, and this is what the choice of a replica depends on."""
 
     request_id: int
@@ -55,11 +55,11 @@ class Wish(Struct, frozen=True, array_like=True):
     is_background: bool = False
 
 
-class Place(_Message):
-    """Router -> worker: the answer to a `Wish`; and again, each time that the request moves to another scheduler."""
+class Placed(_Message):
+    """Router -> worker: the answer to `RoutingInfo`, and again whenever the request moves to another scheduler."""
 
     request_id: int
-    placement: Placement | None  # None: its scheduler has died, and another `Place` will follow
+    placement: Placement | None  # None: its scheduler has died, and another `Placed` will follow
 
 
 class Assign(_Message):
@@ -130,9 +130,9 @@ class Output(_Message):
     load: Load = Load()
     prepared: list[int] = []  # requests that were being prepared off the loop, and are now with the scheduler
     claims: list[Claim] = []
-    wishes: list[Wish] = []
+    to_place: list[RoutingInfo] = []
     summaries: list[Summary] = []
 
 
-ToWorker = Welcome | Assign | Place | Cancel | Grant | Adapters
+ToWorker = Welcome | Assign | Placed | Cancel | Grant | Adapters
 FromWorker = Hello | Join | Output

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextvars import Context
 
 from tailrace.ipc.client import End, Error, Head
-from tailrace.ipc.pool import Claim, Load, Output, Placement, Summary, Wish
+from tailrace.ipc.pool import Claim, Load, Output, Placement, RoutingInfo, Summary
 
 # The load is reported this often even with no output to send, as when no open response streams.
 _LOAD_SECONDS = 0.1
@@ -56,8 +56,8 @@ class Outbox:
         self._output.claims.append(claim)
         self.flush_soon()
 
-    def wish(self, wish: Wish) -> None:
-        self._output.wishes.append(wish)
+    def ask_for_placement(self, routing: RoutingInfo) -> None:
+        self._output.to_place.append(routing)
 
     def summary(self, summary: Summary) -> None:
         """It goes with the next news, at the latest with its request's end."""
@@ -75,7 +75,7 @@ class Outbox:
         self._is_flush_due = False
         now, num_open = time.monotonic(), self.count_open()
         output = self._output
-        has_news = output.ids or output.ends or output.prepared or output.claims or output.wishes
+        has_news = output.ids or output.ends or output.prepared or output.claims or output.to_place
         if has_news or num_open != self._num_open or now > self._sent_at + _LOAD_SECONDS:
             self._num_open, self._sent_at = num_open, now
             self._output.load = Load(num_open, self._lag_seconds if num_open else 0.0, time.process_time())

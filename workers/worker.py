@@ -17,7 +17,7 @@ from tailrace.ipc.blame import LOOP, NOBODY
 from tailrace.ipc.client import Error
 from tailrace.ipc.event_log import Events, Submit, TokenColumns
 from tailrace.ipc.generation import Sampling
-from tailrace.ipc.pool import MAX_SHORT_BODY_BYTES, Adapters, Assign, Cancel, Grant, Placement, ToWorker, Wish
+from tailrace.ipc.pool import MAX_SHORT_BODY_BYTES, Adapters, Assign, Cancel, Grant, Placement, RoutingInfo, ToWorker
 from tailrace.ipc.priority import is_background
 from tailrace.workers.account import DECODED_BODY, IMAGES, Account, reserve
 from tailrace.workers.blame import Blame, Owner
@@ -87,7 +87,7 @@ class Worker:
                     read_columns(event, by_log, self._context, self._outbox)
                 elif submission := by_log.get(event.request_id):
                     submission.take(event)
-        elif isinstance(message, pool.Place):
+        elif isinstance(message, pool.Placed):
             if request := self._open.get(message.request_id):
                 request.assign.placement = message.placement
                 if request.submission and message.placement:
@@ -247,7 +247,9 @@ class Worker:
             return
         has_choice_of_caches = settings.data_parallel_size > 1 and settings.enable_prefix_caching
         prefixes = hash_prefixes(submit) if has_choice_of_caches else []
-        self._outbox.wish(Wish(request_id, len(submit.prompts) * submit.n, prefixes, is_background(submit.priority)))
+        self._outbox.ask_for_placement(
+            RoutingInfo(request_id, len(submit.prompts) * submit.n, prefixes, is_background(submit.priority))
+        )
 
     def _place(self, submission: Submission, placement: Placement) -> None:
         self._stop_reading(submission)

@@ -6,7 +6,7 @@ import pytest
 
 from tailrace.ipc.event_log import Submit
 from tailrace.ipc.generation import Image, Prompt, Sampling
-from tailrace.ipc.pool import Wish
+from tailrace.ipc.pool import RoutingInfo
 from tailrace.workers.prefixes import hash_prefixes, prefix_lengths
 from tailrace.workers.router.balancer import Balancer
 from tests.engine.scheduler.test_scheduling import body, records, tokens, toy
@@ -23,9 +23,9 @@ class Two:
         self.balancer, self.places = Balancer(2), []
 
     def send(self, token_ids, n=1, among=(0, 1), is_background=False):
-        wish = Wish(len(self.places) + 1, n, prefixes(token_ids), is_background)
-        self.places.append(replica := self.balancer.choose(wish, among))
-        self.balancer.add(wish, replica)
+        routing = RoutingInfo(len(self.places) + 1, n, prefixes(token_ids), is_background)
+        self.places.append(replica := self.balancer.choose(routing, among))
+        self.balancer.add(routing, replica)
         return replica
 
     def end_last(self):

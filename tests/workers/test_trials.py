@@ -227,7 +227,7 @@ def test_threads_that_hang_hold_up_no_later_request_and_are_counted_once_their_c
 
 @pytest.mark.parametrize("suspects", [None, Suspects(), Suspects(in_threads=(1,)), Suspects(in_threads=(1, 2))])
 def test_kills_from_outside_convict_nobody_who_only_waits(suspects):
-    records = {1: verdicts.Record(), 2: verdicts.Record()}
+    records = {1: verdicts.DeathRecord(), 2: verdicts.DeathRecord()}
     for _ in range(10):
         trials = verdicts.judge(WorkerLost("worker", suspects), records)
     assert not any(record.is_culprit for record in records.values())
@@ -252,13 +252,13 @@ def test_suspects_that_are_slow_or_hang_share_one_allowance_of_time(monkeypatch)
 
 
 def test_a_death_in_a_trial_is_laid_on_whoever_was_running():
-    records = {1: verdicts.Record(), 2: verdicts.Record()}
+    records = {1: verdicts.DeathRecord(), 2: verdicts.DeathRecord()}
     verdicts.judge(WorkerLost("worker", Suspects(running=2, on_trial=1, in_threads=(1,)), True), records)
     assert [record.num_kills for record in records.values()] == [0, 1]
 
 
 def test_a_request_that_gets_no_further_between_kills_that_name_nobody_is_tried():
-    records = {1: verdicts.Record(), 2: verdicts.Record()}
+    records = {1: verdicts.DeathRecord(), 2: verdicts.DeathRecord()}
     for num_delivered in (5, 9):
         records[1].note_death(num_delivered), records[2].note_death(5)
         tried = verdicts.judge(WorkerLost("worker", Suspects()), records)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tailrace.ipc.lru import LruCache
-from tailrace.ipc.pool import Wish
+from tailrace.ipc.pool import RoutingInfo
 from tailrace.ipc.settings import TOKENS_PER_BLOCK
 from tailrace.workers.prefixes import prefix_lengths
 
@@ -25,9 +25,9 @@ class _Load:
     num_choices: Counter[bool] = field(default_factory=Counter)  # by `is_background`
     last_request_id: int = 0
 
-    def ahead_of(self, wish: Wish) -> int:
+    def ahead_of(self, routing: RoutingInfo) -> int:
         """The choices that it would compete with. Those in the background make way for any other."""
-        return self.num_choices.total() if wish.is_background else self.num_choices[False]
+        return self.num_choices.total() if routing.is_background else self.num_choices[False]
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,24 +43,27 @@ class Balancer:
     def __init__(self, num_replicas: int) -> None:
         self._loads = [_Load(LruCache(_MAX_PREFIXES // num_replicas)) for _ in range(num_replicas)]
 
-    def choose(self, wish: Wish, replicas: Sequence[int]) -> int:
-        loads, matches = self._loads, {replica: self._match(wish, replica) for replica in replicas}
-        by_load = sorted(replicas, key=lambda replica: (loads[replica].ahead_of(wish), loads[replica].last_request_id))
+    def choose(self, routing: RoutingInfo, replicas: Sequence[int]) -> int:
+        loads, matches = self._loads, {replica: self._match(routing, replica) for replica in replicas}
+        by_load = sorted(
+            replicas, key=lambda replica: (loads[replica].ahead_of(routing), loads[replica].last_request_id)
+        )
         idlest, warmest = by_load[0], max(by_load, key=lambda replica: matches[replica].num_tokens)
         match = matches[warmest]
         if match.num_tokens < matches[idlest].num_tokens + TOKENS_PER_BLOCK and not match.is_whole_prompt:
             return idlest
         # A conversation's turn comes after the last has ended. A prefix that is in use is common to many, such as a
         # system prompt, and is worth computing on a second replica as soon as that one has less to do.
-        most = _MUCH_BUSIER * loads[idlest].ahead_of(wish) + (0 if match.is_in_use else _SLACK)
-        return warmest if loads[warmest].ahead_of(wish) <= most else idlest
+        most = _MUCH_BUSIER * loads[idlest].ahead_of(routing) + (0 if match.is_in_use else _SLACK)
+        return warmest if loads[warmest].ahead_of(routing) <= most else idlest
 
-    def add(self, wish: Wish, replica: int) -> None:
+    def add(self, routing: RoutingInfo, replica: int) -> None:
         load = self._loads[replica]
-        load.requests[wish.request_id], load.last_request_id = (wish.num_choices, wish.is_background), wish.request_id
-        load.num_choices[wish.is_background] += wish.num_choices
-        longest, shorter = (wish.request_id, True), (wish.request_id, False)
-        for depth, prefix in enumerate(reversed(wish.prefixes)):  # so that the shortest are evicted last
+        load.requests[routing.request_id] = routing.num_choices, routing.is_background
+        load.last_request_id = routing.request_id
+        load.num_choices[routing.is_background] += routing.num_choices
+        longest, shorter = (routing.request_id, True), (routing.request_id, False)
+        for depth, prefix in enumerate(reversed(routing.prefixes)):  # so that the shortest are evicted last
             load.seen.put(prefix, shorter if depth else longest, 1)
 
     def remove(self, request_id: int, replica: int) -> None:
@@ -71,9 +74,9 @@ class Balancer:
         load = self._loads[replica]
         load.seen = LruCache(load.seen.max_bytes)
 
-    def _match(self, wish: Wish, replica: int) -> _Match:
+    def _match(self, routing: RoutingInfo, replica: int) -> _Match:
         load = self._loads[replica]
-        for depth in reversed(range(len(wish.prefixes))):
-            if wish.prefixes[depth] in load.seen and (last := load.seen.get(wish.prefixes[depth])):
+        for depth in reversed(range(len(routing.prefixes))):
+            if routing.prefixes[depth] in load.seen and (last := load.seen.get(routing.prefixes[depth])):
                 return _Match(_LENGTHS[depth], last[0] in load.requests, last[1])
         return _Match()

@@ -27,7 +27,7 @@ from tailrace.workers.router.mailbox import UNREAD, Mailbox, Mailboxes
 from tailrace.workers.router.pool import Pool
 from tailrace.workers.router.replicas import Replicas
 from tailrace.workers.router.request_log.core import RequestLog, Tracer
-from tailrace.workers.router.verdicts import Record, judge
+from tailrace.workers.router.verdicts import DeathRecord, judge
 
 log = logging.getLogger(__name__)
 _MAX_WRAPPING_BYTES = 16  # that msgpack puts around a gateway's body
@@ -52,7 +52,7 @@ class _Open:
     client_id: int
     assign: pool.Assign
     arrived_at: float
-    record: Record = field(default_factory=Record)
+    deaths: DeathRecord = field(default_factory=DeathRecord)
 
 
 class Router:
@@ -249,17 +249,17 @@ class Router:
         for claim in output.claims:
             if request := find(claim.request_id):
                 self._settle(claim, request)
-        for wish in output.wishes:
-            self._placements.grant(wish)
+        for routing in output.to_place:
+            self._placements.place_prepared(routing)
 
     def _move_requests(self, lost: control.WorkerLost) -> None:
         assigns = self._pool.lose(lost.name.encode())
         for assign in assigns:
-            self._open[assign.request_id].record.note_death(assign.num_delivered)
+            self._open[assign.request_id].deaths.note_death(assign.num_delivered)
             self._placements.note_takeover(assign)
-        trials = judge(lost, {assign.request_id: self._open[assign.request_id].record for assign in assigns})
+        trials = judge(lost, {assign.request_id: self._open[assign.request_id].deaths for assign in assigns})
         for assign in sorted(assigns, key=lambda assign: assign.request_id not in trials):  # the others must wait
-            if self._open[assign.request_id].record.is_culprit:
+            if self._open[assign.request_id].deaths.is_culprit:
                 log.error("request %s is given up: its postprocessing killed or blocked two workers", assign.key)
                 self._close(assign.request_id, Error(500, "postprocessing this request killed or blocked two workers"))
             else:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tailrace.ipc.pool import Assign, Placement, Wish
+from tailrace.ipc.pool import Assign, Placement, RoutingInfo
 from tailrace.workers.router.balancer import Balancer
 from tailrace.workers.router.replica import Replica
 
@@ -19,8 +19,8 @@ _MAX_SCHEDULER_CRASHES = 3
 @dataclass(eq=False, slots=True)
 class _Request:
     assign: Assign
-    wish: Wish | None = None  # None until its worker has prepared it
-    wished_at: float = 0.0
+    routing: RoutingInfo | None = None  # None until its worker has prepared it
+    prepared_at: float = 0.0
     has_moved: bool = False
     has_crashed_elsewhere: bool = False
     num_delivered_at_takeover: int = 0  # when its last worker died
@@ -47,7 +47,7 @@ class Placements:
     @property
     def num_unplaced(self) -> int:
         """They wait for a replica that serves."""
-        return sum(each.wish is not None and each.assign.placement is None for each in self._requests.values())
+        return sum(each.routing is not None and each.assign.placement is None for each in self._requests.values())
 
     @property
     def newest_id(self) -> int:
@@ -61,19 +61,19 @@ class Placements:
         """Requests that no replica has had yet. A scheduler limits the wait of those that it has."""
         long_ago = time.monotonic() - seconds
         unplaced = (each for each in self._requests.values() if not (each.assign.placement or each.has_moved))
-        wishes = (each.wish for each in unplaced if each.wish and each.wished_at < long_ago)
-        return [wish.request_id for wish in wishes if not wish.is_background]
+        routings = (each.routing for each in unplaced if each.routing and each.prepared_at < long_ago)
+        return [routing.request_id for routing in routings if not routing.is_background]
 
     def admit(self, assign: Assign) -> None:
         """With one replica there is nothing to choose, and the worker need not ask."""
         request = self._requests[assign.request_id] = _Request(assign)
         if len(self._replicas) == 1 and self._replicas[0].is_serving:
-            request.wish = Wish(assign.request_id)
+            request.routing = RoutingInfo(assign.request_id)
             self._place(request, [0])
 
-    def grant(self, wish: Wish) -> None:
-        if (request := self._requests.get(wish.request_id)) and request.wish is None:
-            request.wish, request.wished_at = wish, time.monotonic()
+    def place_prepared(self, routing: RoutingInfo) -> None:
+        if (request := self._requests.get(routing.request_id)) and request.routing is None:
+            request.routing, request.prepared_at = routing, time.monotonic()
             if serving := self._serving():
                 self._place(request, serving)
                 self._announce(request.assign)
@@ -116,7 +116,7 @@ class Placements:
                     continue
                 self._replicas[placement.replica].ledger.moved.append(placement.log_id)
                 self._unplace(request, placement)
-            if request.wish is not None:
+            if request.routing is not None:
                 self._place(request, serving)
                 self._announce(request.assign)
 
@@ -124,9 +124,9 @@ class Placements:
         return [replica.index for replica in self._replicas if replica.is_serving]
 
     def _place(self, request: _Request, serving: list[int]) -> None:
-        assert request.wish is not None
-        replica = self._replicas[serving[0] if len(serving) == 1 else self._balancer.choose(request.wish, serving)]
-        self._balancer.add(request.wish, replica.index)
+        assert request.routing is not None
+        replica = self._replicas[serving[0] if len(serving) == 1 else self._balancer.choose(request.routing, serving)]
+        self._balancer.add(request.routing, replica.index)
         self.last_log_id += 1
         replica.ledger.admitted.append(self.last_log_id)
         request.assign.placement = Placement(

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tailrace.ipc.lru import LruCache
-from tailrace.ipc.pool import MAX_SHORT_BODY_BYTES, Adapters, Assign, Cancel, Grant, Load, Output, Place, Welcome
+from tailrace.ipc.pool import MAX_SHORT_BODY_BYTES, Adapters, Assign, Cancel, Grant, Load, Output, Placed, Welcome
 from tailrace.ipc.status import WorkerLoad
 from tailrace.workers.router.affinity import fingerprints
 
@@ -123,7 +123,7 @@ class Pool:
 
     def announce_placement(self, assign: Assign) -> None:
         if member := self._owners.get(assign.request_id):  # else the next worker finds it in the `Assign`
-            self._send(member.name, Place(assign.request_id, assign.placement))
+            self._send(member.name, Placed(assign.request_id, assign.placement))
 
     def grant(self, grant: Grant) -> None:
         self._send(self._owners[grant.request_id].name, grant)

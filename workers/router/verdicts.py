@@ -13,7 +13,7 @@ _LINGER_SECONDS = (0.02, 0.2, 2.0)
 
 
 @dataclass(slots=True)
-class Record:
+class DeathRecord:
     """One request's part in the deaths of workers."""
 
     num_kills: int = 0
@@ -30,7 +30,7 @@ class Record:
         return self.num_kills >= _MAX_KILLS
 
 
-def judge(lost: WorkerLost, records: dict[int, Record]) -> dict[int, Trial]:
+def judge(lost: WorkerLost, records: dict[int, DeathRecord]) -> dict[int, Trial]:
     """Brings the records of the dead worker's requests up to date. Returns the trials of the suspects."""
     if (suspects := lost.suspects) is None:
         return _trials(records, (), is_named=False)
@@ -48,7 +48,7 @@ def judge(lost: WorkerLost, records: dict[int, Record]) -> dict[int, Trial]:
     return _trials(records, named or unnamed, is_named=bool(named))
 
 
-def _trials(records: dict[int, Record], suspects: Collection[int], *, is_named: bool) -> dict[int, Trial]:
+def _trials(records: dict[int, DeathRecord], suspects: Collection[int], *, is_named: bool) -> dict[int, Trial]:
     trials = {}
     for request_id, record in records.items():
         if request_id in suspects:
