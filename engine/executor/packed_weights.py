@@ -48,6 +48,8 @@ class PackedWeights:
 
 
 class RankFiles:
+    """One rank's share of `HostFiles`."""
+
     def __init__(self, files: Sequence[int] = ()) -> None:
         self.model, self.draft = PackedWeights(files[:2]), PackedWeights(files[2:])
 

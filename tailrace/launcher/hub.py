@@ -11,6 +11,7 @@ from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 
+from tailrace.ipc import adapter_files
 from tailrace.ipc.checkpoint import (
     NAMED_TEMPLATES,
     QUANTIZATION_FILES,
@@ -90,7 +91,7 @@ def _needed(name: str, folder: Path, settings: Settings, parts: Part) -> list[st
         listing = get_cached_repo_tree(name, revision=folder.name, cache_dir=settings.download_dir)
     except errors.CachedRepoTreeNotFoundError:  # offline, with a cache that was filled file by file
         return []
-    patterns = ["adapter_config.json", "adapter_model.safetensors"] if Part.ADAPTER in parts else []
+    patterns = [adapter_files.CONFIG_FILE, adapter_files.WEIGHTS_FILE] if Part.ADAPTER in parts else []
     for part, find in (Part.CONFIG, _of_config), (Part.TOKENIZER, _of_tokenizer), (Part.WEIGHTS, _of_weights):
         patterns += find(folder, settings) if part in parts else []
     return sorted(file.path for file in listing if any(_matches(file.path, pattern) for pattern in patterns))
@@ -129,7 +130,7 @@ def _of_tokenizer(folder: Path, settings: Settings) -> Iterator[str]:
 def _of_weights(folder: Path, settings: Settings) -> Iterator[str]:
     yield from (f"{stage.path}/*.safetensors" for stage in read_stages(str(folder)) if stage.path)
     if settings.enable_lora:
-        yield from ("adapters/*/adapter_config.json", "adapters/*/adapter_model.safetensors")
+        yield from (f"adapters/*/{name}" for name in (adapter_files.CONFIG_FILE, adapter_files.WEIGHTS_FILE))
     if (folder / "model.safetensors").exists() or (folder / _INDEX).exists():
         yield from (str(path.relative_to(folder)) for path in weight_files(folder))
     else:

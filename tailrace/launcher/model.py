@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from tailrace.ipc import adapter_files
 from tailrace.ipc.checkpoint import config_digest, read_config, text_config, weights_digest
 from tailrace.ipc.lora import adapters_beside, read_lora_modules
 from tailrace.ipc.model import ModelInfo
@@ -101,7 +102,8 @@ def _digest(folder: str, settings: Settings) -> str:
 
 def _adapter_digest(folder: str) -> str:
     with suppress(ValueError, OSError):  # the ranks meet the same fault, and name it
-        return sha256(Path(folder, "adapter_config.json").read_bytes() + weights_digest(folder).encode()).hexdigest()
+        config = Path(folder, adapter_files.CONFIG_FILE).read_bytes()
+        return sha256(config + weights_digest(folder).encode()).hexdigest()
     return ""
 
 

@@ -28,6 +28,8 @@ _DROP_SYN = (  # classic BPF, which sees a segment from its TCP header on: (oper
 
 
 class PortCloser(Observer):
+    """Its `close` is the supervisor's `before_drain`, with `--health-port`."""
+
     def __init__(self, supervisor: Supervisor, listener: socket.socket | None) -> None:
         self._supervisor, self._listener = supervisor, listener
         self._undrained: set[Child] = set()

@@ -35,7 +35,7 @@ def start_module(
     """
     command, environment = module_command(module)
     if gives_way:
-        command.insert(-1, "tailrace.ipc.low_priority")
+        command.insert(-1, "tailrace.ipc.nice_imports")
     ours, theirs = socket.socketpair()
     before = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
     try:

@@ -12,6 +12,8 @@ PauseCommand = commands.Pause | commands.Resume | commands.Sleep | commands.EndW
 
 
 class Standing:
+    """The adapters that are loaded, the last reload of the weights, and any pause, each as the command that made it."""
+
     def __init__(self) -> None:
         self._adapters: dict[str, commands.LoadAdapter] = {}  # by name
         self._weights: list[commands.ReloadWeights] = []  # the last reload, if there was one

@@ -39,6 +39,8 @@ _ATTRIBUTES = {
 
 
 class OtlpTracer:
+    """The `Tracer` of `--otlp-traces-endpoint`."""
+
     def __init__(self, endpoint: str, model: str) -> None:
         resource = Resource.create({SERVICE_NAME: "tailrace"}).merge(OTELResourceDetector().detect())
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)

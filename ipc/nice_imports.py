@@ -1,4 +1,4 @@
-"""`python -m tailrace.ipc.low_priority PACKAGE` runs a child, whose imports give way to those of the fork server.
+"""`python -m tailrace.ipc.nice_imports PACKAGE` runs a child, whose imports give way to those of the fork server.
 
 A launch lasts as long as the fork server imports, which on few cores it would do at a fraction of its speed beside the
 other children. A process cannot take its priority back, but on Linux each thread has its own, so a thread imports.
