@@ -4,7 +4,7 @@ Blocks go from the producer's ranks to its scheduler, on to the consumer's, and 
 KV head at a time, so the two engines may have different numbers of ranks. A head that several ranks hold travels once.
 
 The two engines may also be of different releases, so the tags of the messages between them are spelt out: renaming a
-class must not change the wire.
+class must not change the wire. A new field comes last and has a default, and an older release passes over it.
 """
 
 from msgspec import Struct
@@ -19,6 +19,7 @@ class Fetch(_Message, tag="Fetch"):
 
     digest: bytes  # of the model's configuration and the whole prompt
     first_block: int
+    checkpoint: str = ""  # the consumer's `ModelInfo.exact_digest`; the first release sends none
 
 
 class Piece(_Message, tag="Piece"):
@@ -33,6 +34,8 @@ class Piece(_Message, tag="Piece"):
 
 class Fetched(_Message, tag="Fetched"):
     """Producer -> consumer: no more pieces will come. There were none if it did not have the prompt."""
+
+    has_other_checkpoint: bool = False
 
 
 class ReadBlocks(_Message):

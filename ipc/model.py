@@ -19,3 +19,4 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     sampling_defaults: dict[str, float | int] = {}  # from generation_config.json, under the names of `Sampling`
     max_new_tokens: int | None = None  # the operator's limit on every choice
     digest: str = ""  # of config.json and of the weights, if they are read
+    exact_digest: str = ""  # of every byte of them, and only for an engine that exchanges KV blocks

@@ -34,7 +34,7 @@ def main(start: control.Start, launcher: child.Launcher) -> None:
     engines = KvTransferSockets(settings)
     overrides = json.dumps(settings.hf_overrides, sort_keys=True) if settings.hf_overrides else ""
     fingerprint = config_digest(start.model.folder, f"{settings.quantization}{overrides}".encode())
-    others = OtherEngines(engines.consumers.send, engines.to_producer, fingerprint)
+    others = OtherEngines(engines.consumers.send, engines.to_producer, fingerprint, start.model.exact_digest)
     record = Recorder(settings.record).write if settings.record else None
     wires = Wires(workers.send, ranks.send_encoded, router.send, launcher.send, others, record)
     scheduler = Scheduler(settings, start.model, wires, _first_seed(start), start.replica, start.incarnation)

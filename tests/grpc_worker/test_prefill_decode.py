@@ -15,9 +15,12 @@ from tokenizers import Tokenizer
 
 from tailrace.ipc.control import Address
 from tailrace.ipc.curve import new_key
-from tailrace.ipc.kv_transfer import Fetch, ToConsumer
+from tailrace.ipc.kv_transfer import Fetch, Fetched, ToConsumer
 from tailrace.ipc.lifeline import WrongKeyError
+from tailrace.ipc.settings import Settings
 from tailrace.ipc.sockets import Hub, Link
+from tailrace.launcher.model import resolve_model
+from tailrace.launcher.multinode.model_copy import ModelCopy
 from tests.grpc_worker.checkpoints import DECODER, ROUNDING, all_logprobs, assert_greedy, save
 from tests.grpc_worker.clients import Engine, engine, gateway, request, scored, streamed_text
 from tests.servers import free_port, model_folder, wait_for
@@ -35,6 +38,7 @@ class Fleet:
     one: Engine  # producer and consumer
     two: Engine  # the same, on two ranks
     decoder: Engine  # consumer
+    key: str
     ports: dict[str, int]
     stranger: Hub
     unclaimed: str  # the parameters of a lease on `two`, taken first so that it runs out while the other tests run
@@ -58,7 +62,7 @@ def fleet(tmp_path_factory):
         assert num_held(two) == 2
         one = stack.enter_context(engine(*common, "--kv-transfer-port", ports["one"], model=folder))
         decoder = stack.enter_context(engine(*common, model=folder))
-        yield Fleet(model, str(folder), one, two, decoder, ports, stranger, unclaimed)
+        yield Fleet(model, str(folder), one, two, decoder, key_file.read_text(), ports, stranger, unclaimed)
 
 
 def prefill(producer, prompt):
@@ -205,6 +209,15 @@ def test_a_peer_that_is_not_on_the_list_is_neither_dialled_nor_named(fleet):
 def test_a_producer_admits_only_holders_of_its_key(fleet, key):
     with pytest.raises(WrongKeyError):
         Link(Address(f"tcp://127.0.0.1:{fleet.ports['one']}", key), ToConsumer, once=True)
+
+
+@pytest.mark.parametrize("load_format", ["auto", "dummy"])
+def test_a_producer_knows_its_checkpoint_and_tells_a_consumer_with_another(fleet, load_format):
+    settings = Settings(model=fleet.name, load_format=load_format)
+    checkpoint = ModelCopy(resolve_model(settings), settings).exact_digest()
+    with closing(Link(Address(f"tcp://127.0.0.1:{fleet.ports['one']}", fleet.key), ToConsumer, once=True)) as link:
+        link.send(Fetch(7, b"prompt", 0, checkpoint))
+        assert wait_for(lambda: list(link.receive())) == [Fetched(7, has_other_checkpoint=load_format == "dummy")]
 
 
 def test_a_producer_with_another_key_hears_nothing_and_the_decoder_prefills(fleet):

@@ -92,7 +92,17 @@ def test_the_unions_are_found():
     ],
 )
 def test_messages_between_two_engines_keep_the_bytes_of_the_first_release(message, frame):
-    assert (encode(message), Decoder(type(message)).decode(frame)) == (frame, message)
+    """Later fields follow them. The first byte is the number of fields."""
+    assert encode(message)[1:].startswith(frame[1:]) and Decoder(type(message)).decode(frame) == message
+
+
+def test_the_first_release_passes_over_later_fields():
+    class Fetch(msgspec.Struct, tag=True, array_like=True):
+        transfer_id: int
+        digest: bytes
+        first_block: int
+
+    assert Decoder(Fetch).decode(encode(kv_transfer.Fetch(7, b"digest", 2, "checkpoint"))) == Fetch(7, b"digest", 2)
 
 
 def test_the_command_that_imports_code_is_read_from_a_launchers_pipe_alone():

@@ -19,7 +19,8 @@ class OtherEngines:
 
     to_consumer: Callable[[bytes, object], object]
     to_producer: Callable[[str, object], object]
-    fingerprint: bytes  # of the model: engines with different ones find none of each other's prompts
+    fingerprint: bytes  # of the configuration: engines with different ones find none of each other's prompts
+    checkpoint: str = ""  # see `Fetch`
 
 
 class KvConnector:
@@ -28,8 +29,8 @@ class KvConnector:
     def __init__(
         self, kv_cache: KvCacheManager, ranks: Ranks, others: OtherEngines, start: Callable[[Request], None]
     ) -> None:
-        self.producer = KvProducer(kv_cache, ranks, others.to_consumer)
-        self.consumer = KvConsumer(kv_cache, ranks, others.to_producer, start)
+        self.producer = KvProducer(kv_cache, ranks, others.to_consumer, others.checkpoint)
+        self.consumer = KvConsumer(kv_cache, ranks, others.to_producer, others.checkpoint, start)
         self._fingerprint = others.fingerprint
         self._start = start
 

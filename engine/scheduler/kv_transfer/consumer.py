@@ -38,11 +38,13 @@ class KvConsumer:
         kv_cache: KvCacheManager,
         ranks: Ranks,
         to_producer: Callable[[str, object], object],
+        checkpoint: str,
         start: Callable[[Request], None],
     ) -> None:
         self._kv_cache = kv_cache
         self._ranks = ranks
         self._to_producer = to_producer
+        self._checkpoint = checkpoint
         self._start = start
         self._transfers: dict[int, _Transfer] = {}
         self._stop_keeping: dict[Request, Callable[[], None]] = {}  # the blocks that each has fetched
@@ -68,7 +70,7 @@ class KvConsumer:
             self._start(request)
             return
         first_block = allocation.num_hit_tokens // TOKENS_PER_BLOCK
-        self._to_producer(producer, Fetch(transfer_id, digest, first_block))
+        self._to_producer(producer, Fetch(transfer_id, digest, first_block, self._checkpoint))
         missing_blocks = self._kv_cache.block_ids(allocation, first_block)
         self._transfers[transfer_id] = _Transfer(request, producer, allocation, missing_blocks, now)
 
@@ -81,6 +83,8 @@ class KvConsumer:
             write = WritePiece(message.transfer_id, transfer.missing_blocks, message)
             self._ranks.tell_holders(message.layer, message.kv_head, write)
         else:
+            if message.has_other_checkpoint:
+                log.error("the prefill engine has other weights or another config.json, so its KV blocks are not used")
             self._end_write(message.transfer_id)
 
     def from_rank(self, done: RankDone) -> None:

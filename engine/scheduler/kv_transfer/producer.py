@@ -32,10 +32,13 @@ class _Reading:
 class KvProducer:
     """The prefill engine's side of KV transfer."""
 
-    def __init__(self, kv_cache: KvCacheManager, ranks: Ranks, to_consumer: Callable[[bytes, object], object]) -> None:
+    def __init__(
+        self, kv_cache: KvCacheManager, ranks: Ranks, to_consumer: Callable[[bytes, object], object], checkpoint: str
+    ) -> None:
         self._kv_cache = kv_cache
         self._ranks = ranks
         self._to_consumer = to_consumer
+        self._checkpoint = checkpoint
         self._leases: list[_Lease] = []
         self._num_leased = 0
         self._readings: dict[int, _Reading] = {}
@@ -61,7 +64,9 @@ class KvProducer:
 
     def from_consumer(self, consumer: bytes, fetch: Fetch) -> None:
         lease = next((lease for lease in self._leases if lease.digest == fetch.digest), None)
-        if lease and 0 <= fetch.first_block * TOKENS_PER_BLOCK < lease.allocation.room:
+        if fetch.checkpoint and fetch.checkpoint != self._checkpoint:
+            self._to_consumer(consumer, Fetched(fetch.transfer_id, has_other_checkpoint=True))
+        elif lease and 0 <= fetch.first_block * TOKENS_PER_BLOCK < lease.allocation.room:
             transfer_id = next(self._ids)
             self._readings[transfer_id] = _Reading(consumer, fetch.transfer_id, self._ranks.size)
             self._ranks.tell_all(ReadBlocks(transfer_id, self._kv_cache.block_ids(lease.allocation, fetch.first_block)))

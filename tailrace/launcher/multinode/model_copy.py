@@ -1,4 +1,4 @@
-"""How two hosts tell that they have the same model: two fine-tunes can have the same config.json, sizes and headers.
+"""How hosts or engines tell that they have one model: two fine-tunes can have the same config.json, sizes and headers.
 
 Files on a shared file system are the same files, which their stamps show. Others are compared by all of their bytes.
 """
@@ -48,6 +48,10 @@ class ModelCopy:
         if not all(self._digests[name].done() for name in wanted):
             return None
         return {name: self._digests[name].result() for name in wanted}
+
+    def exact_digest(self) -> str:
+        """Of all the files together. It blocks while they are read."""
+        return hashlib.sha256(" ".join(sorted(self._readers.map(self._read, self._paths))).encode()).hexdigest()
 
     def close(self) -> None:
         self._readers.shutdown(wait=False, cancel_futures=True)

@@ -29,7 +29,7 @@ def engine(capacity=CAPACITY, **job_fields):
 
     rig = Rig(capacity=capacity, rank=partial(ToyRank, capacity))
     for worker in rig.workers.values():
-        worker._context.plugins.processors.append(lambda call, _: call.adapters.append(adapt))
+        worker._context.plugins.processors.append(lambda call, _: call.job_edits.append(adapt))
     return rig
 
 
@@ -110,6 +110,17 @@ def test_with_a_piece_missing_the_consumer_computes_everything(producer, consume
 def test_a_lease_is_good_for_its_own_prompt_alone(producer, consumer):
     answer = transfer(producer, consumer, body=BODY | {"prompt": [*PROMPT, 300]})
     assert (num_held(producer), num_held(consumer), outcome(answer)[1]) == (4, 0, 0)
+
+
+@pytest.mark.parametrize(("theirs", "num_moved"), [("base", 64), ("fine-tune", 0), ("", 64)])
+def test_blocks_do_not_move_between_checkpoints_that_are_known_to_differ(
+    producer, consumer, expected, caplog, theirs, num_moved
+):
+    producer.scheduler.kv_connector.producer._checkpoint = "base"
+    consumer.scheduler.kv_connector.consumer._checkpoint = theirs
+    answer = transfer(producer, consumer)
+    assert (num_held(producer), num_held(consumer), outcome(answer)) == (0, 0, (expected, num_moved))
+    assert ("has other weights" in caplog.text) == (num_moved == 0)
 
 
 def test_an_unclaimed_lease_runs_out(producer):
