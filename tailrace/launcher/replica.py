@@ -1,7 +1,7 @@
 """A replica as the launcher sees it: a scheduler, its ranks, and what each of them is told at its start."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
@@ -22,6 +22,8 @@ class Replica:
     backoff: Backoff
     incarnation: int = 0  # how often its ranks were replaced, alone or with its scheduler
     is_retired: bool = False  # it kept failing, and the others serve without it
+    lacks_only_ranks: bool = False  # from their death until the new ones are ready
+    roles_lost: set[Role] = field(default_factory=set)  # whose restart has yet to be counted
 
     @property
     def scheduler(self) -> Slot:
@@ -30,6 +32,17 @@ class Replica:
     @property
     def slots(self) -> list[Slot]:
         return [*self.ranks, self.scheduler]
+
+    def note_loss(self, slots: list[Slot]) -> bool:
+        """Whether it is a new failure. A scheduler that dies with its ranks may be heard of after them."""
+        is_new = not (self.lacks_only_ranks and self.scheduler in slots)
+        self.lacks_only_ranks = self.scheduler not in slots
+        self.roles_lost.update(role for role, _ in (slots if is_new else [self.scheduler]))
+        return is_new
+
+    def note_ready(self, now: float) -> None:
+        self.lacks_only_ranks = False
+        self.backoff.note_ready(now)
 
     def localize(self, start: Start) -> Start:
         """For the scheduler or a rank, given with the index of its slot and the `local_rank` of the engine's first."""

@@ -220,7 +220,8 @@ class Supervisor:
                 self._retire(replica, f"{stuck} was killed, but has not exited; a driver or a file system may hang")
             return
         vacant = [slot for slot in replica.slots if slot not in self._children]
-        self._num_restarts.update({role for role, _ in vacant})
+        self._num_restarts.update(replica.roles_lost)
+        replica.roles_lost.clear()
         try:
             for slot in vacant:
                 self._start_child(slot)
@@ -243,7 +244,7 @@ class Supervisor:
                 self.notice = message.notice or self.notice
                 self._backoffs.pop(slot, None)  # workers and gateways count only if they die before they are ready
                 if replica and all(each in self._children and self._children[each].is_ready for each in replica.slots):
-                    replica.backoff.note_ready(self._loop.time())
+                    replica.note_ready(self._loop.time())
                 self._publish_roster()
             case control.Heartbeat() | control.Progress() if replica and child.role == "rank":
                 for rank in filter(None, map(self._children.get, replica.ranks)):
@@ -302,7 +303,8 @@ class Supervisor:
             return
         self._take_down(replica, slots, has_crashed)
         now = self._loop.time()
-        if (wait := replica.backoff.next_wait(now - seconds_ago)) is None:
+        wait = replica.backoff.next_wait(now - seconds_ago) if replica.note_loss(slots) else 0.0
+        if wait is None:
             self._retire(replica, self._one_too_many(cause))
             return
         log.warning(
@@ -328,6 +330,7 @@ class Supervisor:
             return
         log.error("%s; replica %d is taken out, and the others serve on", cause, replica.index)
         replica.is_retired = True
+        replica.note_loss(replica.slots)
         self._take_down(replica, replica.slots)
 
     def _restart_later(self, slot: Slot, cause: str, *, skips_backoff: bool) -> None:

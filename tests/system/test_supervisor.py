@@ -60,3 +60,29 @@ def test_a_replacement_that_cannot_be_spawned_is_tried_again_and_then_stops_the_
         assert spawn.call_count == 2
 
     asyncio.run(run())
+
+
+@pytest.mark.parametrize("num_turns", [0, 5])
+@pytest.mark.parametrize("roles", [("rank", "scheduler"), ("scheduler",)])
+def test_a_rank_and_its_scheduler_that_die_together_are_one_restart(begin, roles, num_turns):
+    async def come_up(engine):
+        while not engine.children("rank"):
+            await asyncio.sleep(0)
+        for child in list(engine._children.values()):
+            child.is_ready = True
+            engine._on_message(child, Ready(""))
+
+    async def run():
+        await come_up(engine := begin(max_restarts=2))
+        for count in 1, 2:
+            for role in roles:
+                engine._on_exit(*engine.children(role), "it died")
+                for _ in range(num_turns):  # in which new ranks are started
+                    await asyncio.sleep(0)
+            assert not engine.ended.done()
+            await come_up(engine)
+            assert engine._num_restarts == {"rank": count, "scheduler": count}
+        engine._on_exit(*engine.children("rank"), "it died")
+        assert "limit of 2 restarts" in str(engine.ended.exception())
+
+    asyncio.run(run())
