@@ -53,6 +53,7 @@ class Start(_Message, kw_only=True):
     model: ModelInfo
     addresses: Addresses
     folder: str  # owner-only, and removed at the end
+    launch_id: str = ""  # tells this engine from an earlier one at the same address
     operator_key: bytes = b""  # for `client.ByOperator`; never sent to another host
     replica: int = 0  # of schedulers and ranks; a rank's `index` is within that
     incarnation: int = 0  # of schedulers and ranks: how often the replica's ranks were replaced

@@ -42,6 +42,7 @@ class OfferRanks(_Arrival, kw_only=True):
     stamps: dict[str, FileStamp]  # of the model's files, by name
     problem: str | None  # why it could not find the model
     store: str | None = None  # HOST:PORT of the rendezvous, if it has rank 0 of a replica that spans hosts
+    launch_id: str | None = None  # of the engine that it has run ranks for, if it is connecting again
 
 
 class OfferWorkers(_Arrival, kw_only=True):

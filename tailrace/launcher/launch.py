@@ -8,6 +8,8 @@ import signal
 from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager
 
+from msgspec.structs import replace
+
 from tailrace.ipc.control import Start
 from tailrace.ipc.settings import Settings
 from tailrace.ipc.settings_check import check
@@ -17,6 +19,7 @@ from tailrace.launcher.defaults import with_defaults
 from tailrace.launcher.model import resolve_model
 from tailrace.launcher.multinode.cluster import Cluster
 from tailrace.launcher.multinode.job import forget_job
+from tailrace.launcher.multinode.model_copy import ModelCopy
 from tailrace.launcher.multinode.topology import find_local_ranks, find_task
 from tailrace.launcher.progress import LoadingBar
 from tailrace.launcher.runtime_dir import private_folder
@@ -43,6 +46,9 @@ async def launch(
         head_start.discard()  # unless the supervisor has taken it
         signal.signal(signal.SIGINT, signal.default_int_handler)  # asyncio's handler waits for a blocking download
         model = resolve_model(settings)
+        if settings.kv_transfer_port is not None or settings.kv_transfer_peer:
+            with contextlib.closing(ModelCopy(model, settings)) as copy:
+                model = replace(model, exact_digest=copy.exact_digest())
         loop.add_signal_handler(signal.SIGINT, supervisor.end)
         loop.add_signal_handler(signal.SIGTERM, supervisor.drain)
         folder = files.enter_context(private_folder(settings.endpoint))
@@ -54,6 +60,7 @@ async def launch(
             model=model,
             addresses=addresses_in(folder, ports.addresses),
             folder=folder,
+            launch_id=secrets.token_hex(8),
             operator_key=secrets.token_bytes(32),
             store=ports.store,
             local_rank=local_ranks.first,

@@ -6,6 +6,7 @@ import shutil
 from unittest.mock import Mock
 
 import pytest
+from msgspec.structs import replace
 
 from tailrace.errors import EngineError
 from tailrace.ipc import nodes
@@ -13,7 +14,7 @@ from tailrace.ipc.control import Address
 from tailrace.ipc.model import ModelInfo
 from tailrace.ipc.settings import Settings
 from tailrace.ipc.sockets import Link
-from tailrace.launcher.multinode import model_copy
+from tailrace.launcher.multinode import model_copy, node, node_session
 from tailrace.launcher.multinode.cluster import Cluster
 from tailrace.launcher.multinode.handshake import hello_with_ranks
 from tailrace.launcher.multinode.model_copy import ModelCopy
@@ -48,18 +49,19 @@ def meet(tmp_path_factory, monkeypatch):
         model = ModelInfo(**where, vocab_size=9, max_model_len=9, eos_token_ids=[])
         return settings, model, find_task(settings, variables | {"SLURM_PROCID": str(index)})
 
-    async def meet(ours, theirs, job=SRUN, flags=None, common=None, meanwhile=lambda: None):
+    async def meet(ours, theirs, job=SRUN, flags=None, common=None, meanwhile=lambda: None, served=None):
         address, supervisor = Address(f"ipc://{tmp_path_factory.mktemp('s')}/nodes"), Mock()
         supervisor.ended.done.return_value = supervisor.started.is_set.return_value = False
         settings, model, task = host(ours, 0, SRUN, **common or {})
         cluster = Cluster([address], task)
         supervisor.reinstate.side_effect = lambda arrived: arrived.dismiss(ADMITTED)
         with cluster:
-            cluster.begin(supervisor, Mock(settings=settings, model=model))
+            cluster.begin(supervisor, Mock(settings=settings, model=model, launch_id="this"))
             meanwhile()
             settings, model, task = host(theirs, 1, job, **(common or {}) | (flags or {}))
             copy = ModelCopy(model, settings)
-            config = NodeConfig(address, lambda: hello_with_ranks(task, settings, copy, None), None, model=copy)
+            hello = replace(hello_with_ranks(task, settings, copy, None), launch_id=served)
+            config = NodeConfig(address, lambda: hello, None, model=copy)
             with pytest.raises(EngineError) as told:
                 await asyncio.wait_for(NodeSession(config, Link(address, nodes.ToNode), "").run(), 30)
         return str(told.value), supervisor.end.called
@@ -102,6 +104,16 @@ def test_another_model_is_refused_though_its_sizes_and_dates_are_the_same(meet, 
     assert f"has another model: {reason}" in told and has_ended
 
 
+def test_the_digest_that_engines_compare_tells_one_byte_of_the_weights(folders):
+    def digest(folder):
+        model = ModelInfo(folder=str(folder), tokenizer_folder="", vocab_size=9, max_model_len=9, eos_token_ids=[])
+        return ModelCopy(model, Settings(model="m")).exact_digest()
+
+    assert digest(folders[0]) == digest(folders[1])
+    (folders[1] / "model.safetensors").write_bytes(WEIGHTS[:-1] + b"\1")
+    assert digest(folders[0]) != digest(folders[1])
+
+
 def test_weights_that_were_overwritten_after_the_launch_do_not_vouch_for_a_newcomer(meet, folders):
     told, _ = meet(folders[0], folders[0], meanwhile=lambda: (folders[0] / "model.safetensors").write_text("new"))
     assert "has been written since the launch" in told
@@ -141,3 +153,35 @@ def test_a_host_that_is_started_by_hand_may_stand_in_for_a_task_but_not_end_its_
     (folders[1] / "model.safetensors").write_text("other")
     told, has_ended = meet(*folders, job, BY_HAND)
     assert "another model" in told and not has_ended
+
+
+def test_a_host_that_served_an_earlier_engine_is_turned_away_and_ends_nothing(meet, folders):
+    assert meet(*folders, served="this") == (ADMITTED, False)
+    told, has_ended = meet(*folders, served="another")
+    assert "served an earlier engine" in told and not has_ended
+
+
+def test_a_host_names_the_engine_that_it_has_served_when_it_connects_again(monkeypatch):
+    monkeypatch.setattr(node, "_serve", serve := Mock())
+    monkeypatch.setattr(node, "_localize_rank", Mock())
+    monkeypatch.setattr(node.curve, "require_key", Mock())
+    monkeypatch.setattr(node, "resolve_model", Mock(side_effect=ValueError("none is needed")))
+    settings = Settings(model="m", data_parallel_size=2, master_addr="127.0.0.1", **BY_HAND)
+    node.join_with_ranks(find_task(settings), settings, Mock())
+    config = serve.call_args.args[0]
+    assert config.hello().launch_id is None
+    config.localize(Mock(launch_id="first"))
+    assert config.hello().launch_id == "first"
+
+
+@pytest.mark.parametrize("is_told_to_stop", [False, True])
+def test_a_host_that_was_told_to_stop_does_not_connect_again(monkeypatch, is_told_to_stop):
+    async def play():
+        session = NodeSession(NodeConfig(None, Mock(), None, drain_seconds=60), Mock(), "")
+        session._children["rank"] = Mock()
+        if is_told_to_stop:
+            session._terminate()
+        return await session.run()  # its link is cut
+
+    monkeypatch.setattr(node_session, "LoopLink", Mock())
+    assert asyncio.run(play()) == is_told_to_stop

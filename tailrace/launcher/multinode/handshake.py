@@ -69,7 +69,9 @@ def refusal_of_model(hello: OfferRanks, names: list[str], ours: dict[str, str], 
 
 def is_awaited(hello: Offer, task: Task | None) -> bool:
     """Whether it is one of this very job's tasks, so that no other would come in its place if it were turned away."""
-    return isinstance(hello, OfferRanks) and task is not None and hello.job_ids == task.job_ids
+    if not isinstance(hello, OfferRanks) or task is None:
+        return False
+    return hello.job_ids == task.job_ids and hello.launch_id is None
 
 
 def _is_of_another_job(hello: OfferRanks, task: Task) -> bool:
@@ -92,6 +94,8 @@ def _refusal_of_ranks(hello: OfferRanks, start: Start, task: Task | None) -> str
     count = task.count if task else 1
     if hello.nnodes != count or not 0 < hello.node_rank < count:
         return f"{node} was started as one of {hello.nnodes} hosts, and the first as one of {count}"
+    if hello.launch_id not in (None, start.launch_id):  # its ranks would load that engine's weights and adapters
+        return f"{node} served an earlier engine at this address, which is gone; start that host again"
     if hello.problem:
         return f"{node}: {hello.problem}"
     ours = _comparable(start.settings)

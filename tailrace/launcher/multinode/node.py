@@ -56,7 +56,7 @@ def join_with_workers(address: str, count: int, key_file: str | None, health: He
 def join_with_ranks(task: Task, settings: Settings, health: HealthSource) -> None:
     key = curve.require_key(settings.key_file, "an engine of several hosts or tasks")
     is_leader = task.leader_of(task.index) == task.index
-    model, copy, problem = None, None, None
+    model, copy, problem, launch_id = None, None, None, None
     try:
         draft = settings.speculative if is_leader else None
         own = replace(settings, speculative=draft, chat_template=None, lora_modules=[], generation_config="vllm")
@@ -67,15 +67,21 @@ def join_with_ranks(task: Task, settings: Settings, health: HealthSource) -> Non
         log.error("%s", problem)
 
     @cache
-    def hello() -> nodes.OfferRanks:
-        store = None
-        if is_leader and task.tasks_per_replica > 1:
-            host = own_address_towards(task.master_addr, task.master_port)
-            store = tcp_url(host, reserve_ports(host, 1, held)).removeprefix("tcp://")
-        return replace(hello_with_ranks(task, settings, copy, problem), store=store)
+    def store() -> str | None:
+        if not is_leader or task.tasks_per_replica == 1:
+            return None
+        host = own_address_towards(task.master_addr, task.master_port)
+        return tcp_url(host, reserve_ports(host, 1, held)).removeprefix("tcp://")
 
-    launcher = Address(tcp_url(task.master_addr, task.master_port), key)
-    localize = partial(_localize_rank, task, find_local_ranks(settings), settings, model)
+    def hello() -> nodes.OfferRanks:
+        return replace(hello_with_ranks(task, settings, copy, problem), store=store(), launch_id=launch_id)
+
+    def localize(start: Start) -> Start:
+        nonlocal launch_id
+        launch_id = start.launch_id
+        return _localize_rank(task, local_ranks, settings, model, start)
+
+    launcher, local_ranks = Address(tcp_url(task.master_addr, task.master_port), key), find_local_ranks(settings)
     config = NodeConfig(launcher, hello, localize, settings.drain_timeout + 5, copy)
     # One folder for all sessions: ranks keep their device, adapters and reloaded weights there for their successors.
     with ExitStack() as held, private_folder() as folder:

@@ -65,7 +65,8 @@ class NodeSession:
             while not self._outcome.done() and not self._link.is_cut():
                 self._launcher.send(self._pulse())
                 await asyncio.wait([self._outcome], timeout=nodes.PULSE_SECONDS)
-            return self._outcome.done() and self._outcome.result()
+            # A node that was told to stop must not spend ten minutes on connecting again, and then serve on.
+            return self._outcome.result() if self._outcome.done() else self._is_draining
         finally:
             for child in self._children.values():
                 child.kill()
