@@ -128,18 +128,23 @@ def stall(num_runs: int) -> Iterator[str]:
 
 
 def budget(num_runs: int) -> Iterator[str]:
-    """What even streams cost."""
+    """What even streams cost. The two servers take turns at going first."""
     prompts, flags = Prompts(SMALL), {"no budget": ["--step-budget-ms", "0"], "the default": []}
     results = {name: list[load.Result]() for name in flags}
     with ExitStack() as stack:
         running = {name: stack.enter_context(servers.tailrace(SMALL, *words)) for name, words in flags.items()}
         for server in running.values():
             speed(server, WARM_UP, prompts)
-        for _, name in product(range(num_runs), flags):
-            results[name].append(load.measure(running[name].url, SMALL, BATCH, prompts))
+        for number in range(num_runs):
+            for name in reversed(flags) if number % 2 else flags:
+                results[name].append(load.measure(running[name].url, SMALL, BATCH, prompts))
     columns = ("tokens_per_second", "p99_gap_ms", "first_token_ms")
     rows = ([name, *(spread([getattr(run, of) for run in runs]) for of in columns)] for name, runs in results.items())
     yield table(["BATCH, with", "Tokens/s", "99th percentile between tokens, ms", "First token, ms"], rows)
+    shares = [
+        100 * ours.tokens_per_second / none.tokens_per_second for none, ours in zip(*results.values(), strict=True)
+    ]
+    yield f"Throughput with the budget, against none in the same round: {spread(shares)}%"
 
 
 def footprint(num_runs: int) -> Iterator[str]:
