@@ -6,16 +6,18 @@ Set SIMULATIONS to run more seeds than the quick default. `-rP` shows the worst 
 import io
 import os
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 from functools import partial
 
 import msgpack
 import pytest
 
+from tailrace.engine.scheduler.waiting import share_of
 from tailrace.ipc.plans import Capacity, Pacing
 from tests.rig import Rig
 from tests.toy_rank import ToyRank
 
+NUM_SLOTS = 16
 CONTEXT = 96
 
 
@@ -190,7 +192,10 @@ def greedy_request(chance):
 
 
 class Gauges:
-    """The most that the budget counted, and the most steps that a request of one choice had to sit out."""
+    """The most that the budget counted, and the most steps in a row that a request of one choice had to sit out.
+
+    A step does not count if the engine is full and nobody is above its share: that is an ordinary wait in the queue.
+    """
 
     def __init__(self, rig):
         self.peak_bytes = self.worst_pause = 0
@@ -199,8 +204,10 @@ class Gauges:
 
     def _plan_and_measure(self, *arguments):
         self.peak_bytes = max(self.peak_bytes, self._rig.router._budget.num_used)
-        if plan := self._plan(*arguments):
-            waiting = [each for each in self._rig.scheduler._batcher.waiting if len(each.sequences) == 1]
+        plan, batcher = self._plan(*arguments), self._rig.scheduler._batcher
+        held = Counter(sequence.request for sequence in batcher.running.values())
+        if plan and (held.total() < NUM_SLOTS or max(held.values()) > share_of(NUM_SLOTS)):
+            waiting = [each for each in batcher.waiting if len(each.sequences) == 1]
             self._pauses = {request.id: self._pauses.get(request.id, 0) + 1 for request in waiting}
             self.worst_pause = max([self.worst_pause, *self._pauses.values()])
         return plan
@@ -210,7 +217,7 @@ class Gauges:
 def test_greedy_and_slow_clients_cost_an_ordinary_request_no_byte_and_little_time(seed):
     chance, budget = random.Random(seed), 2**20
     capacity = Capacity(num_blocks=200, max_num_batched_tokens=200, steps_in_flight=chance.choice([1, 2]))
-    limits = {"max_model_len": CONTEXT, "max_num_seqs": 16, "max_request_memory": budget}
+    limits = {"max_model_len": CONTEXT, "max_num_seqs": NUM_SLOTS, "max_request_memory": budget}
     rig = Rig(capacity=capacity, rank=partial(ToyRank, capacity, seed), race=seed, workers=2, **limits)
     gauges, ordinary, greedy = Gauges(rig), [], []
     for _ in range(6):

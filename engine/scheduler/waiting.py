@@ -14,6 +14,7 @@ from tailrace.engine.scheduler.sequence import Request, Sequence
 
 TOKENS_PER_TURN = 8192
 _TOKENS_PER_START = 128  # what a sequence counts for besides its uncached tokens, so that a turn has 64 at most
+_IDLE_CANDIDATES = 16  # how many requests with nothing running are considered for a slot that is given up
 _SMALL_SHARE = 16  # up to here a share is half of what runs: splitting a few choices further would waste their cache
 
 
@@ -92,7 +93,7 @@ class WaitingQueue:
         """Call this when the first has no room. Returns the running sequences that should give up theirs.
 
         Those are the least urgent, one for each sequence that waits and is more urgent. If there are none, it may be
-        the newest of an equal that is above its share; the first of the equals that have the fewest then comes next.
+        the newest of an equal that is above its share; the equal that has the fewest running then comes next.
         """
         waiting = (request for request in self._runnable(self) for _ in self._requests[request])
         pairs = zip(reversed(running), waiting, strict=False)
@@ -103,8 +104,9 @@ class WaitingQueue:
         if max(counts.values(), default=0) <= share:
             return []
         equals = takewhile(lambda request: request.priority == blocked.priority, self._runnable(self))
-        # So many include one with nothing running, if any such waits.
-        smaller = min(islice(equals, len(counts) + 1), key=counts.__getitem__, default=None)
+        # Large requests of short choices have nothing running every other step, so a tie goes to the smallest.
+        candidates = islice(equals, len(counts) + _IDLE_CANDIDATES)
+        smaller = min(candidates, key=lambda request: (counts[request], len(self._requests[request])), default=None)
         if smaller is None or counts[smaller] >= share:
             return []
         self._queues[smaller.priority].move_to_end(smaller, last=False)
