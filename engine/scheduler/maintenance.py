@@ -146,8 +146,11 @@ class Maintenance:
         def finish(error: str | None) -> None:
             if error is None and self._resumes_when_awake:
                 self._resume()
+            elif error and self._rebuilds.will_sleep:  # as on a new scheduler, which is not given a waking that failed
+                self._parts_asleep |= parts_before
             _with_context("the engine cannot wake", done, error)
 
+        parts_before = set(self._parts_asleep)
         ends_a_sleep = bool(self._parts_asleep) or self._rebuilds.will_sleep  # else it is awake, or waking already
         self._parts_asleep -= set(parts or self._parts_asleep)
         if self._parts_asleep or not (ends_a_sleep or self._rebuilds.sleep_level):

@@ -51,12 +51,14 @@ class Rebuilds:
             self._command_id = self._ranks.commands.issue(Rebuild(change.weights or self._weights, level), self._finish)
 
     def forget_ranks(self) -> None:
-        """A change that the ranks died of is not tried again, or it would kill their replacements too."""
+        """A change that takes memory is not tried again if the ranks died of it, or it would kill their replacements
+        too. A sleep is: it only frees memory, and a new scheduler would be given it in any case.
+        """
         if self._command_id is not None:
             self._ranks.commands.retire(self._command_id)
-            self._command_id, change = None, self._changes.popleft()
-            if change is not _RESTATE:
-                change.on_done(_RANKS_DIED)
+            self._command_id, change = None, self._changes[0]
+            if change.weights or (change.sleep_level == 0 and self.sleep_level):
+                self._changes.popleft().on_done(_RANKS_DIED)
         if self._has_begun and _RESTATE not in self._changes:
             self._changes.appendleft(_RESTATE)
 

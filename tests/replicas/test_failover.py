@@ -238,9 +238,7 @@ def test_a_pause_that_waits_outlasts_a_death_and_answers_when_its_requests_have_
     assert len(tokens(answer)) == 60
     rig.start(), rig.settle()
     assert [result.error for result in results] == [None]
-    for replica in rig.replicas:
-        replica.scheduler._maintenance.run(commands.ReadEngineState(), results.append)
-    assert {(each.is_paused, each.is_sleeping) for each in results} == {(True, isinstance(command, commands.Sleep))}
+    assert states(rig) == {(True, isinstance(command, commands.Sleep))}
     assert late.status == 503
 
 
@@ -263,6 +261,42 @@ def test_a_sleep_that_is_overtaken_while_it_waits_puts_no_replica_to_sleep():
     rig.run(30), rig.operate(commands.Pause("keep")), rig.replace_scheduler(1), quiet(rig)
     assert results[0].error_status == 409
     assert not any(each.scheduler._maintenance._rebuilds.sleep_level for each in rig.replicas)
+
+
+def states(rig):
+    """Whether each replica is paused, and whether it sleeps."""
+    results = []
+    for replica in rig.replicas:
+        replica.scheduler._maintenance.run(commands.ReadEngineState(), results.append)
+    return {(each.is_paused, each.is_sleeping) for each in results}
+
+
+def die_at_next_rebuild(rig, index):
+    rig.replicas[index].rank_core.rebuild = lambda command: rig.replace_ranks(index)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("command", [commands.Sleep(2), commands.Sleep(1, "wait")])
+def test_a_sleep_outlasts_ranks_that_die_of_it_even_while_a_new_scheduler_catches_up(command, size):
+    rig = toy(data_parallel_size=size)
+    for index in range(size):
+        die_at_next_rebuild(rig, index)
+    assert rig.operate(command).error is None and states(rig) == {(True, True)}
+    rig.replace_scheduler(), die_at_next_rebuild(rig, 0), quiet(rig)
+    assert states(rig) == {(True, True)}
+    assert rig.operate(commands.WakeUp()).error is None and states(rig) == {(False, False)}
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_new_scheduler_does_not_wake_an_engine_that_had_failed_to(size):
+    (rig := toy(data_parallel_size=size)).operate(commands.Sleep(2))
+    for index in range(size):
+        die_at_next_rebuild(rig, index)
+    assert "cannot wake" in rig.operate(commands.WakeUp()).error
+    rig.replace_scheduler(), quiet(rig)
+    assert states(rig) == {(True, True)}
+    assert rig.operate(commands.WakeUp(["weights"])).error is None and states(rig) == {(True, True)}
+    assert rig.operate(commands.WakeUp(["kv_cache"])).error is None and states(rig) == {(False, False)}
 
 
 def test_a_worker_does_not_blame_the_network_while_its_requests_wait_for_a_new_scheduler():

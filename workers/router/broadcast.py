@@ -95,6 +95,8 @@ class Broadcast:
         """Answers the commands that wait for nobody any more."""
         while pending := next(filter(self._is_done, self._pending.values()), None):
             del self._pending[pending.command.id]
+            if not pending.success:
+                self.standing.note_failure(pending.command)
             pending.on_done(pending.results)
             # An unload fails only where the adapter is not loaded, as on a scheduler that came after it.
             can_diverge = pending.success and not isinstance(pending.command, commands.UnloadAdapter)

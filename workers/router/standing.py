@@ -33,6 +33,11 @@ class Standing:
         if isinstance(command, PauseCommand):
             self._pauses.append(command)
 
+    def note_failure(self, command: commands.SchedulerCommand) -> None:
+        """On every replica. The operator has been told that the engine still sleeps, so no new scheduler may wake."""
+        if isinstance(command, commands.WakeUp):
+            self._pauses = [pause for pause in self._pauses if pause.id != command.id]
+
     def note_success(self, command: commands.SchedulerCommand, result: commands.Result) -> None:
         """On any replica. To note it again, with those that came after it, changes nothing."""
         if isinstance(command, commands.LoadAdapter):
