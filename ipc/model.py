@@ -20,3 +20,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True):
     max_new_tokens: int | None = None  # the operator's limit on every choice
     digest: str = ""  # of config.json and of the weights, if they are read
     exact_digest: str = ""  # of every byte of them, and only for an engine that exchanges KV blocks
+
+    @property
+    def task(self) -> str:
+        return self.pooling.task if self.pooling else "generate"

@@ -26,8 +26,8 @@ def find_handler(route: str) -> Handler:
 
 
 def check_task(route: str, context: Context) -> None:
-    pooling, needed = context.model.pooling, ROUTES[route].task
-    if needed not in (None, task := pooling.task if pooling else "generate"):
+    task, needed = context.model.task, ROUTES[route].task
+    if needed not in (None, task):
         name = context.settings.model_names[0]
         raise ValueError(f"{name} is {_KINDS[task]}; {route} needs one that can {needed}")
 

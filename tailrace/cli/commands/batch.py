@@ -107,7 +107,8 @@ def _run(
         cards = client_options.model_cards(server)
         by_name = {card["id"]: card.get("fingerprint") for card in cards}
         served = Served(list(by_name), cards[0].get("fingerprint"), by_name)
-        request = _requests(arguments, settings, is_text, server, {"model": served.names[0]} if is_http else {})
+        named = {"model": served.names[0]} if is_http else {}
+        request = _requests(arguments, settings, is_text, server, named, cards[0])
         results.begin(served)
         max_open = arguments.max_concurrency or (
             _MAX_OPEN_OVER_HTTP if is_http else _MAX_OPEN * settings.data_parallel_size
@@ -117,10 +118,15 @@ def _run(
 
 
 def _requests(
-    arguments: argparse.Namespace, settings: Settings, is_text: bool, server: "Session | HttpServer", named: Json
+    arguments: argparse.Namespace,
+    settings: Settings,
+    is_text: bool,
+    server: "Session | HttpServer",
+    named: Json,
+    card: Json,
 ) -> Callable[["Item"], tuple[str, bytes]]:
     given = client_options.given_sampling(arguments, settings)
-    if is_text and _embeds(server):
+    if is_text and _embeds(server, card):
         if given or arguments.system is not None:
             raise ValueError("the model embeds, so --system and the flags for sampling do not apply")
         return lambda item: (_EMBEDDINGS, client_options.as_json(named | {"input": item.prompt}))
@@ -129,7 +135,10 @@ def _requests(
     return partial(_request, arguments, named | defaults, is_templated)
 
 
-def _embeds(server: "Session | HttpServer") -> bool:
+def _embeds(server: "Session | HttpServer", card: Json) -> bool:
+    """Another server may not name its model's task. It is then tried, which leaves a refusal in its log."""
+    if card.get("owned_by") == "tailrace" and "task" in card:
+        return bool(card["task"] == "embed")
     try:
         server.ask(_EMBEDDINGS, {"input": "Hello"})
     except BadRequestError:

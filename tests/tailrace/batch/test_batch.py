@@ -106,7 +106,7 @@ def test_vllms_command_over_http_waits_for_room_and_names_the_model_in_each_row(
     subprocess.run(command, cwd=tmp_path, check=True)
     found = {(row["fingerprint"], row["response"]["body"]["object"]) for row in rows(tmp_path / "out")}
     assert found == {(server.call("/v1/models")["data"][0]["fingerprint"], "chat.completion")}
-    assert len(rows(tmp_path / "out")) == 48
+    assert len(rows(tmp_path / "out")) == 48 and "/v1/embeddings" not in server.log
 
 
 @pytest.mark.parametrize("line", ["m in", "m --raw in", "--model m in", "in --model=m", "-i in m", "-i in --model m"])

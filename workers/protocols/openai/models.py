@@ -9,7 +9,7 @@ from tailrace.workers.protocols.openai.fields import model_name
 
 def models(call: Call, context: Context) -> Reply:
     shared = {"object": "model", "created": call.created, "owned_by": "tailrace", "root": context.settings.model}
-    shared["max_model_len"] = context.model.max_model_len
+    shared["max_model_len"], shared["task"] = context.model.max_model_len, context.model.task
     templates = [context.tokenizer.template_for(with_tools) for with_tools in (False, True)]
     shared["fingerprint"] = fingerprint(context.settings, context.model, templates)
     names = context.settings.model_names
