@@ -4,6 +4,9 @@ from torch import Tensor, distributed
 
 from tailrace.engine.distributed.group import RankGroup
 
+# Newer releases of torch warn of the old name, and older ones lack the new.
+_all_gather = getattr(distributed, "all_gather_single", None) or distributed.all_gather_into_tensor
+
 
 class TorchGroup(RankGroup):
     """It keeps the sum in rank order: gloo's own all-reduce rounds by the batch's size from three ranks on."""
@@ -13,7 +16,7 @@ class TorchGroup(RankGroup):
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         gathered = tensor.new_empty((self.size, *tensor.shape))
-        distributed.all_gather_into_tensor(gathered.view(-1), tensor.view(-1))
+        _all_gather(gathered.view(-1), tensor.view(-1))
         return gathered
 
     def gather(self, tensor: Tensor) -> Tensor | None:

@@ -110,7 +110,7 @@ def ranks(size, model, store=None, variables_of=None, **settings):
         (4, True, {"speculative": "ngram"}),
     ],
 )
-def test_ranks_agree_with_one_to_rounding_and_with_themselves_to_the_bit(size, on_gloo, settings):
+def test_ranks_agree_with_one_to_rounding_and_with_themselves_to_the_bit(size, on_gloo, settings, capfd):
     requests = [REQUESTS[0], REQUESTS[1], REQUESTS[3], ("Hi", {"grammar": Grammar("regex", "ab{9}"), "temperature": 0})]
     store = f"127.0.0.1:{free_port()}" if on_gloo else None
     with ranks(size, tiny_model(), store, **settings) as (engine, processes):
@@ -119,6 +119,7 @@ def test_ranks_agree_with_one_to_rounding_and_with_themselves_to_the_bit(size, o
         assert bool(engine.totals.accepted_drafts) == ("speculative" in settings)
         sockets = [each for process in processes for each in psutil.Process(process.pid).net_connections()]
         assert {each.laddr.ip.removeprefix("::ffff:") for each in sockets} == {"127.0.0.1"}
+    assert "deprecated" not in capfd.readouterr().err
     one = Engine(tiny_model())
     assert [output.token_ids for [output] in together[2:]] == [o.token_ids for [o] in one.together(requests[2:])]
     [[ours], prompt] = together[0], REQUESTS[0][0]
