@@ -93,9 +93,9 @@ def run(main: Main, *, says_goodbye: bool = False) -> NoReturn:
     def take_role(launcher: Launcher) -> None:
         start = launcher.wait()
         assert isinstance(start, Start)
-        index = start.index + (start.replica * start.settings.tensor_parallel_size if start.role == "rank" else 0)
-        setproctitle(f"tailrace {start.role} {index}")
-        start_logging(f"{start.role} {index}", start.settings.log_level, start.settings.log_format)
+        name = f"{start.role} {start.engine_index}"
+        setproctitle(f"tailrace {name}")
+        start_logging(name, start.settings.log_level, start.settings.log_format)
         if start.role != "rank" or start.settings.replay:  # tensors are better served by glibc's adaptive limits
             _reuse_buffers()
         main(start, launcher)

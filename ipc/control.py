@@ -63,6 +63,11 @@ class Start(_Message, kw_only=True):
     listener: int | None = None  # of gateways: the inherited descriptor of the HTTP port
     modules: str | None = None  # of workers on another host: the folder of users' modules that were sent there
 
+    @property
+    def engine_index(self) -> int:
+        """As the launcher and the log number it: ranks through all replicas."""
+        return self.index + (self.replica * self.settings.tensor_parallel_size if self.role == "rank" else 0)
+
 
 class Progress(_Message):
     """Child -> launcher, while it starts."""

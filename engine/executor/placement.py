@@ -60,10 +60,11 @@ def compare_seats(start: Start, rendezvous: Rendezvous, device: torch.device) ->
     is_on_one_core = num_cores > 1 and len(cpus) <= (os.cpu_count() or 1) // num_cores
     own = msgspec.json.encode(Seat(device.type, socket.gethostname(), cpus, is_on_one_core)).decode()
     seats = [msgspec.json.decode(each, type=Seat) for each in rendezvous.gather("seat", own)]
+    numbered = dict(enumerate(seats, start.engine_index - start.index))
     if len({seat.device_type for seat in seats}) > 1:
-        rank = next(index for index, seat in enumerate(seats) if seat.device_type == "cpu")
-        raise ValueError(f"torch sees no GPU for rank {rank} on {seats[rank].host}, though other ranks have one")
-    bound = [str(index) for index, seat in enumerate(seats) if seat.is_on_one_core]
+        rank = next(index for index, seat in numbered.items() if seat.device_type == "cpu")
+        raise ValueError(f"torch sees no GPU for rank {rank} on {numbered[rank].host}, though other ranks have one")
+    bound = [str(index) for index, seat in numbered.items() if seat.is_on_one_core]
     if bound and start.index == start.incarnation == 0:
         log.warning(
             "rank %s may use only one of its host's cores, as may every process that its task starts; "

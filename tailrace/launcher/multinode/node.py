@@ -111,7 +111,7 @@ def _localize_rank(
         ),
         settings=replace(start.settings, **own),
         folder=replica_folder(start.folder, start.settings, start.replica),
-        local_rank=local_ranks.first + task.ranks.index(start.replica * settings.tensor_parallel_size + start.index),
+        local_rank=local_ranks.first + task.ranks.index(start.engine_index),
         num_local_ranks=local_ranks.count,
     )
 

@@ -144,12 +144,11 @@ class NodeSession:
         )
         addresses = Addresses(clients=[], pool=pool, logs=logs, plans=plans)
         start = self._config.localize(replace(start, folder=self._folder, addresses=addresses))
-        index = start.replica * start.settings.tensor_parallel_size + start.index  # as the launcher numbers it
         if start.role == "rank" and forks_ranks(start.settings):
-            child = self._fork_server.spawn(index)
+            child = self._fork_server.spawn(start.engine_index)
         else:
             module = rank_module(start.settings) if start.role == "rank" else "tailrace.workers"
-            child = LocalChild(start.role, index, module)
+            child = LocalChild(start.role, start.engine_index, module)
         self._children[start.name] = child
         child.send(start)
         child.watch(partial(self._on_message, start.name), partial(self._on_exit, start.name))

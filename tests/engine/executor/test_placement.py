@@ -40,18 +40,18 @@ def test_engines_of_a_hosts_tasks_take_its_gpus_in_turn(monkeypatch):
     assert [find_device(replace(start_for(), local_rank=task)).index for task in range(4)] == [0, 1, 2, 0]
 
 
-def meet(*devices, incarnation=0):
+def meet(*devices, **fields):
     folder = new_folder()
     starts = [start_for(None, index, folder, tensor_parallel_size=len(devices)) for index in range(len(devices))]
-    starts = [replace(start, incarnation=incarnation) for start in starts]
+    starts = [replace(start, **fields) for start in starts]
     rendezvous = [Rendezvous(start) for start in starts]
     with ThreadPoolExecutor(len(devices)) as pool:
         return [pool.submit(compare_seats, *each) for each in zip(starts, rendezvous, devices, strict=True)]
 
 
 def test_every_rank_refuses_a_mixture_of_devices():
-    for outcome in meet(GPU, CPU):
-        with pytest.raises(ValueError, match="no GPU for rank 1"):
+    for outcome in meet(GPU, CPU, replica=1):
+        with pytest.raises(ValueError, match="no GPU for rank 3"):
             outcome.result()
 
 
@@ -62,8 +62,8 @@ def test_a_task_that_is_bound_to_one_core_is_warned_of_once(monkeypatch, caplog,
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: cpus)
     monkeypatch.setattr(os, "cpu_count", lambda: 16)
     monkeypatch.setattr(psutil, "cpu_count", lambda logical: 8)
-    assert [len(outcome.result()) for outcome in meet(CPU, CPU, incarnation=incarnation)] == [2, 2]
-    assert caplog.text.count("rank 0 and rank 1 may use only one") == caplog.text.count("--bind-to") == num_warnings
+    assert [len(outcome.result()) for outcome in meet(CPU, CPU, incarnation=incarnation, replica=1)] == [2, 2]
+    assert caplog.text.count("rank 2 and rank 3 may use only one") == caplog.text.count("--bind-to") == num_warnings
 
 
 LOW, HIGH, ALL = range(8), range(8, 16), range(16)
