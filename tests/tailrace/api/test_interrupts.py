@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import gc
 import itertools
 import os
 import pickle
@@ -32,6 +33,7 @@ def interrupt(call, at, within=""):
             raise KeyboardInterrupt
         return trace
 
+    gc.disable()  # Python swallows what is raised in the collector's callbacks, and Hypothesis has installed one
     sys.settrace(trace)
     try:
         # A generator has its own "exception being handled", which a raise at some bytecodes would leave set for good.
@@ -40,6 +42,7 @@ def interrupt(call, at, within=""):
         return error
     finally:
         sys.settrace(None)
+        gc.enable()
     return None
 
 
