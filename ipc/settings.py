@@ -525,6 +525,11 @@ class Settings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         return self.enable_log_requests or bool(self.otlp_traces_endpoint)
 
     @property
+    def transfers_kv(self) -> bool:
+        """It gives KV blocks to other engines, or fetches theirs."""
+        return self.kv_transfer_port is not None or bool(self.kv_transfer_peer)
+
+    @property
     def num_ranks(self) -> int:
         """Over all replicas."""
         return self.tensor_parallel_size * self.data_parallel_size

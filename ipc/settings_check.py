@@ -28,7 +28,7 @@ def check(settings: Settings) -> None:
         )
     if settings.one_shot_all_reduce and (settings.nnodes or 1) > settings.data_parallel_size:
         raise ValueError("--one-shot-all-reduce reads the other GPUs' memory, so needs each replica on one host")
-    if settings.data_parallel_size > 1 and (settings.kv_transfer_port is not None or settings.kv_transfer_peer):
+    if settings.data_parallel_size > 1 and settings.transfers_kv:
         raise ValueError(
             "KV transfer is between single replicas, so --data-parallel-size excludes --kv-transfer-port and "
             "--kv-transfer-peer: start an engine for each replica"

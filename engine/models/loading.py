@@ -50,10 +50,8 @@ def load_model(
     checkpoint_format = select_format(quantization := quantization_config(folder, overrides))
     on_progress = on_progress or (lambda done, total: None)
     # Where the matrices are packed already, only those that are stored quantized are still read, to be decoded.
-    dtype, first_share = (
-        _declared_dtype(raw),
-        None if backend.maps_weights and not quantization else group.rank / group.size,
-    )
+    first_share = None if backend.maps_weights and not quantization else group.rank / group.size
+    dtype = _declared_dtype(raw)
     weights = RandomWeights(backend.device, dtype) if dummy else Checkpoint(folder, first_share, on_read)
     loader = Loader(folder, weights, checkpoint_format, backend, group, max_model_len, on_progress)
     loader = replace(loader, is_expert_parallel=expert_parallel, lora=lora)

@@ -160,16 +160,12 @@ class Scheduler:
         """What the ranks held was a cache: every live sequence waits to be computed again from its tokens."""
         if incarnation < self.ranks.incarnation:
             return
-        under_way = self._batcher.requests_in_flight()
-        if self.ranks.capacity is not None:
-            under_way.update(self._compiling.values())
-        if not has_crashed:
-            under_way.clear()
+        blamed = self._requests_at_ranks() if has_crashed else {}
         self.ranks.replace(incarnation + 1)
         self._batcher.forget_ranks()
         self.kv_connector.forget_ranks()
         self._maintenance.forget_ranks()
-        for culprit in self._crash_isolation.crashed(under_way):
+        for culprit in self._crash_isolation.crashed(blamed):
             self._fail(culprit, _CRASHED)
             num_served = self.totals.finished.get("stop", 0) + self.totals.finished.get("length", 0)
             self._wires.to_launcher(
@@ -180,7 +176,7 @@ class Scheduler:
             each.id for each in self._event_logs if each.adapter and not self._adapters.is_current(each.adapter)
         ]
         self._wires.to_router(
-            self._state(None, self._crash_isolation.suspects + outdated, [each.id for each in under_way])
+            self._state(None, self._crash_isolation.suspects + outdated, [each.id for each in blamed])
         )
 
     def status(self) -> SchedulerStatus:
@@ -204,6 +200,13 @@ class Scheduler:
         """Running sequences are computed again too."""
         self._batcher.preempt(self._batcher.running.values())
         self._kv_cache.reset_prefix_cache()
+
+    def _requests_at_ranks(self) -> dict[Request, int]:
+        """Those in a step, each with its number of rows, and those whose grammars the ranks are compiling."""
+        requests = self._batcher.requests_in_flight()
+        if self.ranks.capacity is not None:
+            requests.update(self._compiling.values())
+        return requests
 
     def _run_command(self, command: commands.SchedulerCommand) -> None:
         reply: Callable[[Any], object] = self._wires.to_router

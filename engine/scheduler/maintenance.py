@@ -35,7 +35,7 @@ class Maintenance:
     def __init__(self, settings: Settings, requests: OpenRequests, batcher: Batcher, ranks: Ranks) -> None:
         self.is_active = False  # until the first command that changes something, `step` and `holds_steps` are idle
         self._requests, self._batcher, self._ranks = requests, batcher, ranks
-        self._transfers_kv = settings.kv_transfer_port is not None or bool(settings.kv_transfer_peer)
+        self._transfers_kv = settings.transfers_kv
         self._rebuilds = Rebuilds(ranks)
         self._mode: commands.PauseMode | None = None
         self._last_awaited = 0  # of the requests that the router had admitted when a pause began to wait

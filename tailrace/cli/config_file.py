@@ -18,9 +18,8 @@ Entries = list[tuple[str, Any]]  # not a dict, which would hide a key that is gi
 _BACKSLASH = re.compile(r"(\\(?:[\\:=#! ]|u[0-9a-fA-F]{4}|$))|\\", re.MULTILINE)  # the group matches an escape
 # Before another setting, this is a space that Java has escaped. As a continuation, it would swallow that setting.
 _LAST_ESCAPED_SPACE = re.compile(r"(?<!\\)((?:\\\\)*)\\ (?=\s*\n[\w.-]+ *[=:]|\s*\Z)")
-_EXPONENT = re.compile(
-    r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"
-)  # 1e6 is a number in JSON and YAML 1.2, but not to PyYAML
+# 1e6 is a number in JSON and YAML 1.2, but not to PyYAML.
+_EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
 
 
 class _YamlLoader(yaml.BaseLoader, yaml.resolver.Resolver):

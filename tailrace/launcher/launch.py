@@ -46,7 +46,7 @@ async def launch(
         head_start.discard()  # unless the supervisor has taken it
         signal.signal(signal.SIGINT, signal.default_int_handler)  # asyncio's handler waits for a blocking download
         model = resolve_model(settings)
-        if settings.kv_transfer_port is not None or settings.kv_transfer_peer:
+        if settings.transfers_kv:
             with contextlib.closing(ModelCopy(model, settings)) as copy:
                 model = replace(model, exact_digest=copy.exact_digest())
         loop.add_signal_handler(signal.SIGINT, supervisor.end)

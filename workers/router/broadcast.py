@@ -7,6 +7,7 @@ succeeded is started afresh, and serves again only once it has caught up.
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
+from typing import TypeGuard
 
 from msgspec.structs import replace
 
@@ -29,7 +30,7 @@ class _Pending:
     success: Result | None = None  # on any replica, even one that has died since
 
 
-def awaits_requests(command: commands.Command) -> bool:
+def awaits_requests(command: commands.Command) -> TypeGuard[commands.Pause | commands.Sleep]:
     return isinstance(command, commands.Pause | commands.Sleep) and command.mode == "wait"
 
 

@@ -83,7 +83,7 @@ class Replicas:
             self._read_kv_events(command, reply)
         elif self._max_model_len is None and not isinstance(command, commands.ClientCommand):
             reply(Result(command.id, "the engine is still starting", 503))
-        elif isinstance(command, commands.Pause | commands.Sleep) and awaits_requests(command):
+        elif awaits_requests(command):
             self._last_awaited = self.placements.newest_id
             self._broadcast.give(replace(command, last_awaited=self._last_awaited), partial(self._answer, reply))
         else:

@@ -45,7 +45,8 @@ class KeptArena(HugePageArena):
 
     def __init__(self, file: int, key: bytes, num_threads: int) -> None:
         super().__init__()
-        self.kept, self.shapes = _read_index(file) if holds(file, key) else None, list[MatrixShape]()
+        self.kept = _read_index(file) if holds(file, key) else None
+        self.shapes: list[MatrixShape] = []
         self._file, self._key, self._file_size = file, key, HUGE_PAGE_BYTES
         self._slabs: list[Tensor] = []  # those in the file
         self._supply: PageSupply | None = None  # of the slab that is being packed into
